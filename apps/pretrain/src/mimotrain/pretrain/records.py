@@ -1,0 +1,96 @@
+"""What a run reports as it goes, and the hooks that receive it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come."""
+
+    step: int = 0
+    """Steps completed."""
+    consumed_samples: int = 0
+    consumed_tokens: int = 0
+    """Samples x seq_length, as Megatron counts them."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is known before the first step."""
+
+    progress: Progress
+    """Where the run starts."""
+    train_iters: int
+    rank: int
+    summary: tuple[str, ...]
+    """Lines for the user on what was derived: device, layout, model and data."""
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One training step. Timings apart, every rank gets the same values."""
+
+    step: int
+    """Counts from 1."""
+    loss: float | None
+    """Per target token. None for a step without targets."""
+    grad_norm: float
+    """Over all modules, before clipping."""
+    lr: float
+    global_batch_size: int
+    consumed_samples: int
+    consumed_tokens: int
+    real_tokens: int
+    """Tokens in this step's samples."""
+    target_tokens: int
+    skipped: bool
+    """No update was made."""
+    step_time_s: float
+    last: bool
+    """The run stops after this step."""
+    sample_ids: tuple[int, ...]
+    bad_records: tuple[str, ...] = ()
+    """A message for each record that this step skipped."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Further values to log, such as those that the loss function reports."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A held-out sample, and the model's first choice at each of its targets."""
+
+    record: str
+    prompt: str
+    expected: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class EvalRecord:
+    """One pass over `data.valid`."""
+
+    step: int
+    valid_loss: float
+    """Per target token, over the whole set."""
+    valid_accuracy: float | None
+    """The share of samples whose every target is the model's first choice. None if the model was given no labels."""
+    examples: tuple[Example, ...] = ()
+    bad_records: tuple[str, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Hook:
+    """Subclass this and override what you need. Hooks are called on every rank."""
+
+    def before_run(self, info: RunInfo) -> None:
+        """Called once, when the model and data are ready."""
+
+    def after_step(self, record: StepRecord) -> None:
+        """Called after every step."""
+
+    def after_evaluation(self, record: EvalRecord) -> None:
+        """Called after every evaluation, which follows the `after_step` of its step."""
+
+    def after_run(self) -> None:
+        """Called once when the run ends, also on an error."""

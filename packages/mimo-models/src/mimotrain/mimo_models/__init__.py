@@ -1,0 +1,6 @@
+"""Model descriptions in, megatron-core modules out."""
+
+import lazy_loader
+
+# The names are listed in __init__.pyi and load on first use, so that settings import no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Runs a step's micro-batches forward and backward, across stages and modules."""
