@@ -1,0 +1,12 @@
+from .collate import MicroBatch as MicroBatch
+from .collate import ModalityInput as ModalityInput
+from .corpus import Corpus as Corpus
+from .corpus import open_corpus as open_corpus
+from .media import MediaEncoder as MediaEncoder
+from .order import sample_ids as sample_ids
+from .settings import DataError as DataError
+from .settings import DataSettings as DataSettings
+from .steps import Share as Share
+from .steps import StepData as StepData
+from .steps import load_steps as load_steps
+from .tokenizer import load_tokenizer as load_tokenizer

@@ -1,0 +1,119 @@
+"""Turns a conversation into tokens, targets and placeholders, through the tokenizer's chat template."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from .conversations import Conversation, Turn
+from .media import MARKERS, MediaEncoder
+from .sample import MediaItem, Sample
+from .settings import DataError
+from .tokenizer import chat_template
+from .vocabulary import Vocabulary
+
+# Some templates print today's date, which would change the tokens of a run resumed tomorrow.
+_TEMPLATE_DATE = datetime(2024, 7, 26)
+
+
+class _Slot(NamedTuple):
+    """What the template writes around one turn's text."""
+
+    trims: bool
+    end_of_turn: str
+    after: str
+
+
+class ChatEncoder:
+    """Finds answers by their place in the template, never by searching for text that a record could also hold."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, encoders: Mapping[str, MediaEncoder]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._counts = {name: encoder.count(0) for name, encoder in encoders.items() if encoder.modality == "image"}
+        self.sees_images = bool(self._counts)
+        self._frames: dict[tuple[str, ...], tuple[str, list[_Slot]]] = {}
+
+    def encode(self, conversation: Conversation) -> Sample:
+        text, answers = self._render(conversation.turns)
+        encoding = self._vocabulary.encode(text)
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        is_answer = np.zeros(len(encoding), dtype=np.bool_)
+        for start, end in answers:
+            is_answer |= (ends > start) & (starts < end)
+
+        is_marker = np.array(encoding.ids) == self._vocabulary.alias_ids[MARKERS["image"]]
+        repeats = np.where(is_marker, sum(self._counts.values()), 1)
+        media = []
+        for path, start in zip(conversation.images, (repeats.cumsum() - repeats)[is_marker].tolist(), strict=True):
+            for name, count in self._counts.items():
+                media.append(MediaItem(name, path, start, count))
+                start += count
+
+        # Nothing follows the last token, so its label is padding.
+        tokens = np.append(self._vocabulary.real_ids(encoding).repeat(repeats), np.int32(self._vocabulary.pad_id))
+        return Sample(tokens, np.append(is_answer.repeat(repeats)[1:], False), tuple(media))
+
+    def _render(self, turns: tuple[Turn, ...]) -> tuple[str, list[tuple[int, int]]]:
+        """Return the text to encode, and the span of each answer with its end-of-turn."""
+        roles = tuple(turn.role for turn in turns)
+        if roles not in self._frames:
+            self._frames[roles] = self._frame(roles)
+        text, slots = self._frames[roles]
+        answers = []
+        for turn, slot in zip(turns, slots, strict=True):
+            content = turn.text.strip() if slot.trims else turn.text
+            if turn.role == "user" and self.sees_images:
+                content = content.replace(MARKERS["image"], self._vocabulary.aliases[MARKERS["image"]])
+            if turn.role == "assistant":
+                answers.append((len(text), len(text) + len(content) + len(slot.end_of_turn)))
+            text += content + slot.end_of_turn + slot.after
+        return text, answers
+
+    def _frame(self, roles: tuple[str, ...]) -> tuple[str, list[_Slot]]:
+        """Run the template on stand-ins. Return what it writes before the first turn, and around each."""
+        # Whether the tabs survive shows whether the template trims.
+        messages = [{"role": role, "content": f"\t\ue001{number}\ue001\t"} for number, role in enumerate(roles)]
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=chat_template(self._tokenizer),
+                tokenize=False,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        except TemplateError as error:
+            raise DataError(f"the chat template refuses the turns {', '.join(roles)}: {error}") from error
+        opening, *parts = re.split("\t?\ue001(\\d+)\ue001(\t?)", rendered)
+        if parts[::3] != [str(number) for number in range(len(roles))]:
+            raise DataError(f"the chat template drops, repeats or reorders some of the turns {', '.join(roles)}.")
+
+        activate = self._vocabulary.activate
+        slots = []
+        for role, tab, after in zip(roles, parts[1::3], parts[2::3], strict=True):
+            end_of_turn = ""
+            if role == "assistant":
+                closing = re.match(rf"\s*(?:{self._vocabulary.special_pattern})", after)
+                # Without a token that ends its answer, a model would never learn to stop.
+                end_of_turn, after = (closing[0], after[closing.end() :]) if closing else (self._vocabulary.eos, after)
+            slots.append(_Slot(not tab, activate(end_of_turn), activate(after)))
+        return activate(opening), slots
+
+
+def fit(sample: Sample, seq_length: int, *, truncate: bool) -> Sample:
+    """Return the sample within `seq_length`, or raise DataError with the length that it needs."""
+    if len(sample) <= seq_length:
+        return sample
+    problem = f"it needs {len(sample)} tokens, but data.seq_length is {seq_length}"
+    if any(item.start + item.length > seq_length for item in sample.media):
+        raise DataError(f"{problem}, and an image is never cut. Raise data.seq_length.")
+    if sample.targets.any() and not sample.targets[:seq_length].any():
+        raise DataError(f"{problem}, which ends before the first answer. Raise data.seq_length.")
+    if not truncate:
+        raise DataError(f"{problem}. Raise data.seq_length, or set data.truncate=true to cut the end off.")
+    return Sample(sample.tokens[: seq_length + 1].copy(), sample.targets[:seq_length].copy(), sample.media)

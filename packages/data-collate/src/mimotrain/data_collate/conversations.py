@@ -1,0 +1,99 @@
+"""Checks a LLaVA record, and gives its turns and image files."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .media import MARKERS
+from .settings import DataError
+
+_ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
+_TURN_FORM = '{"from": "human" or "gpt", "value": TEXT}'
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    images: tuple[str, ...]
+    """One path for each marker in the user's turns, in order."""
+
+
+def parse_conversation(record: object, media_root: Path, *, sees_images: bool) -> Conversation:
+    """Raise DataError with the cause if the record is unusable; the caller knows its name."""
+    fields = _fields(record, "the record")
+    if "conversations" not in fields:
+        raise DataError(f"no 'conversations' among its keys, {list(fields)!r:.200}. It is a list of {_TURN_FORM}.")
+    if not isinstance(fields["conversations"], list) or not fields["conversations"]:
+        raise DataError(f"'conversations' is {fields['conversations']!r:.80}, not a list of {_TURN_FORM}.")
+    turns = [_turn(turn, number) for number, turn in enumerate(fields["conversations"], start=1)]
+
+    for key in ("audio", "audios", "video", "videos"):
+        if fields.get(key):
+            raise DataError(f"it has {key!r}, but images are the only media that can be read.")
+    names = _file_names(fields.get("image") or fields.get("images") or [])
+    if names and not sees_images:
+        raise DataError("it has an image, but the model has no image encoder.")
+    if sees_images:
+        turns = _with_markers(turns, len(names))
+    return Conversation(tuple(turns), tuple(_locate(name, media_root) for name in names))
+
+
+def _fields(value: object, what: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise DataError(f"{what} is {value!r:.80}, not a JSON object.")
+    return {key.strip().lower(): field for key, field in value.items()}
+
+
+def _turn(value: object, number: int) -> Turn:
+    fields = _fields(value, f"turn {number}")
+    if "from" not in fields or "value" not in fields:
+        raise DataError(f"turn {number} has the keys {list(fields)!r:.200}. A turn is {_TURN_FORM}.")
+    role, text = _ROLES.get(str(fields["from"]).strip().lower()), fields["value"]
+    if role is None:
+        raise DataError(f"turn {number} is from {fields['from']!r:.80}, which is not one of {', '.join(_ROLES)}.")
+    # Class labels are often saved as numbers. Only a whole number has one spelling.
+    if type(text) is int:
+        text = str(text)
+    if not isinstance(text, str):
+        raise DataError(f"the value of turn {number} is {text!r:.80}, not a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"turn {number} holds {text[error.start]!r}, which is half of a character.") from error
+    return Turn(role, text)
+
+
+def _file_names(value: object) -> list[str]:
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and name.isprintable() for name in names):
+        raise DataError(f"'image' is {value!r:.80}, not a path or a list of paths.")
+    return names
+
+
+def _with_markers(turns: list[Turn], files: int) -> list[Turn]:
+    marker = MARKERS["image"]
+    asked = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    markers = sum(turns[number].text.count(marker) for number in asked)
+    if markers == files:
+        return turns
+    if markers or not asked:
+        raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} image file(s).")
+    first = asked[0]
+    return [*turns[:first], Turn("user", f"{marker}\n" * files + turns[first].text), *turns[first + 1 :]]
+
+
+def _locate(name: str, media_root: Path) -> str:
+    # Checked now because it is cheap, and a wrong media_root should not wait for step 1 to show.
+    for spelling in (name, name.strip().replace("\\", "/")):
+        path = os.path.join(media_root, spelling)
+        if os.path.isfile(path):
+            if not os.path.getsize(path):
+                raise DataError(f"image {path} is an empty file.")
+            return path
+    raise DataError(f"image {path} does not exist. Paths are relative to the data file, or to data.media_root.")

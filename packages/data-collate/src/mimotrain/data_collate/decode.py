@@ -1,0 +1,70 @@
+"""Decodes a micro-batch's media into each encoder's input tensors."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .corpus import Corpus
+from .images import read_image
+
+type EncoderInputs = dict[str, dict[str, Tensor]]
+
+_BLANK_SIZE = (32, 32)
+
+
+def decode_media(
+    corpus: Corpus, sample_ids: Sequence[int], encoders: Collection[str]
+) -> tuple[EncoderInputs, dict[int, str]]:
+    """Return the named encoders' stacked inputs, and a message for each sample with an item that failed.
+
+    A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
+    """
+    read_once = lru_cache(maxsize=1)(read_image)  # Encoders that share a file come one after another.
+    prepared: dict[str, list[dict[str, Tensor]]] = {name: [] for name in encoders}
+    failed: dict[int, str] = {}
+    for sample_id in sample_ids:
+        for item in corpus.sample(sample_id).media:
+            if item.encoder not in encoders:
+                continue
+            prepare = corpus.encoders[item.encoder].prepare
+            try:
+                tensors = prepare(read_once(item.path))
+            except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+                failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: image {item.path} cannot be read: {error}")
+                # If the fault is in `prepare` and not in the file, it is raised here.
+                tensors = prepare(Image.new("RGB", _BLANK_SIZE, "white"))
+            prepared[item.encoder].append(tensors)
+    return {name: _stack(items) for name, items in prepared.items()}, failed
+
+
+def _stack(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {key: torch.stack([item[key] for item in items]) for key in items[0]} if items else {}
+
+
+class LazyInputs(Mapping[str, Tensor]):
+    """An encoder's inputs on a rank that does not run it, decoded only if someone reads them.
+
+    Failures are blank here too. The rank that runs the encoder reports them.
+    """
+
+    def __init__(self, corpus: Corpus, sample_ids: Sequence[int], encoder: str) -> None:
+        self._corpus = corpus
+        self._sample_ids = sample_ids
+        self._encoder = encoder
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        inputs, _ = decode_media(self._corpus, self._sample_ids, [self._encoder])
+        return inputs[self._encoder]
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._tensors[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

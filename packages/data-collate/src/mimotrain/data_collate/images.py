@@ -1,0 +1,29 @@
+"""Reads an image file as the upright RGB picture that a viewer shows."""
+
+import numpy as np
+from PIL import Image, ImageOps
+
+# Not every format that Pillow knows: for some it hands the file to another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO")
+
+
+def read_image(path: str) -> Image.Image:
+    """Decode the whole file, whatever its extension says, so that damage anywhere in it raises."""
+    with Image.open(path, formats=_FORMATS) as file:
+        file.load()
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        # Transparent pixels are mostly stored as black, which would hide black text and lines.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns nearly all of a 16-bit picture white.
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], white, values)
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

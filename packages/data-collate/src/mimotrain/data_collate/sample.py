@@ -1,0 +1,34 @@
+"""One sample, as the model sees it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class MediaItem(NamedTuple):
+    """A file as one encoder sees it, and the run of placeholders that its features replace."""
+
+    encoder: str
+    path: str
+    start: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    tokens: NDArray[np.int32]
+    """One more than the sample's length: the inputs are all but the last, and the labels all but the first."""
+
+    targets: NDArray[np.bool_]
+    """Which labels count in the loss."""
+
+    media: tuple[MediaItem, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+
+def padding(pad_id: int, length: int) -> Sample:
+    return Sample(np.full(length + 1, pad_id, dtype=np.int32), np.zeros(length, dtype=np.bool_))
