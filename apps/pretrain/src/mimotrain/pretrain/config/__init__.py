@@ -1,0 +1,17 @@
+"""A run's settings. Nothing here imports torch, so mistakes are reported at once."""
+
+from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.horizon import Horizon
+from mimotrain.pretrain.config.load import dump_config, load_config, recipe_names
+from mimotrain.pretrain.config.schema import Config, OptimizerSettings, TrainSettings
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Horizon",
+    "OptimizerSettings",
+    "TrainSettings",
+    "dump_config",
+    "load_config",
+    "recipe_names",
+]

@@ -1,0 +1,100 @@
+"""Turns pydantic's findings into one message that names dotted keys."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+type Key = tuple[str, ...]
+
+
+class ConfigError(ValueError):
+    """A mistake in a config file or an override."""
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the closest choice, or nothing if none is close."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{by_folded[close[0]]}?" if close else ""
+
+
+def explain(error: ValidationError, schema: type[BaseModel], values: Mapping[str, Any]) -> ConfigError:
+    known = list(_keys(schema, values))
+    problems = error.errors()
+    # A misspelt key also makes the real one missing, which would bury the cause.
+    problems = [problem for problem in problems if problem["type"] == "extra_forbidden"] or problems
+    lines: dict[Key, str] = {}
+    missing: dict[Key, list[str]] = {}
+    for problem in problems:
+        key = tuple(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            lines[key] = _unknown(key, known)
+        elif problem["type"] == "missing":
+            missing.setdefault(key[:-1], []).append(key[-1])
+        else:
+            # pydantic reports once per member of a union, and appends the member's name to the key.
+            while key and key not in known:
+                key = key[:-1]
+            lines.setdefault(key, _invalid(key, problem))
+    for section, names in missing.items():
+        lines[(*section, names[0])] = _incomplete(section, names, known)
+    return ConfigError("\n".join(lines.values()))
+
+
+def _keys(annotation: Any, value: Any, prefix: Key = ()) -> Iterator[Key]:
+    """Every key of the schema, with the module names that `value` uses."""
+    given = value if isinstance(value, Mapping) else {}
+    if get_origin(annotation) is dict:
+        children = dict.fromkeys(given, get_args(annotation)[1])
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        children = {name: field.annotation for name, field in annotation.model_fields.items()}
+    else:
+        children = {}
+        for member in get_args(annotation):
+            yield from _keys(member, value, prefix)
+    for name, child in children.items():
+        yield (*prefix, name)
+        yield from _keys(child, given.get(name), (*prefix, name))
+
+
+def _siblings(key: Key, known: list[Key]) -> list[str]:
+    return [other[-1] for other in known if other[:-1] == key[:-1] and other != key]
+
+
+def _suggest_sibling(key: Key, known: list[Key]) -> str:
+    return suggest(key[-1], _siblings(key, known), prefix="".join(f"{part}." for part in key[:-1]))
+
+
+def _unknown(key: Key, known: list[Key]) -> str:
+    dotted = ".".join(key)
+    if elsewhere := [".".join(other) for other in known if other[-1] == key[-1]]:
+        hint = f" Did you mean {' or '.join(elsewhere)}?"
+    elif "." in key[-1]:
+        hint = " In a file, write each part of a dotted key as a nested section."
+    else:
+        hint = _suggest_sibling(key, known)
+    if not hint and (siblings := _siblings(key, known)):
+        hint = f" The keys here are {', '.join(siblings)}."
+    return f"{dotted} is not a setting.{hint}"
+
+
+def _incomplete(section: Key, names: list[str], known: list[Key]) -> str:
+    if not section:
+        return f"the config lacks {', '.join(names)}."
+    # Encoders' names are free, so a misspelt one reads as a new encoder with most of its keys missing.
+    hint = _suggest_sibling(section, known) if section[-2:-1] == ("encoders",) else ""
+    return f"{'.'.join(section)} lacks {', '.join(names)}.{hint}"
+
+
+def _invalid(key: Key, problem: Mapping[str, Any]) -> str:
+    dotted, value = ".".join(key), problem["input"]
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"]).rstrip(".")
+        return f"{dotted}: {cause}." if dotted else f"{cause}."
+    if problem["type"] in ("model_type", "dict_type"):
+        cause = "it should be a section of keys and values"
+    else:
+        cause = problem["msg"].replace("Input should", "it should").partition(", unable to")[0]
+    return f"{dotted} is {'empty' if value is None else repr(value)}, but {cause[0].lower()}{cause[1:]}."

@@ -1,0 +1,64 @@
+"""The lengths of a run and of its learning-rate schedule, in samples."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from mimotrain.batchsize import BatchSchedule
+from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """Samples are the one unit that keeps its meaning when the batch size changes."""
+
+    train_iters: int
+    train_samples: int
+    """Consumed by the end of the last step."""
+    warmup_samples: int
+    decay_samples: int
+    """Where the decay ends, counted from the start of the run. Always above `warmup_samples`."""
+    wsd_decay_samples: int | None
+    """WSD's final stretch, which ends at `decay_samples`. None for other styles."""
+
+    @classmethod
+    def of(cls, config: Config, schedule: BatchSchedule) -> Self:
+        optimizer = config.optimizer
+        train_iters = schedule.steps_to(_samples(config.train.length("train"), schedule))
+        train_samples = schedule.samples_after(train_iters)
+        warmup = _samples(optimizer.length("lr_warmup"), schedule)
+
+        if length := optimizer.length("lr_decay"):
+            decay = _samples(length, schedule)
+            if decay <= warmup:
+                raise ConfigError(
+                    f"optimizer.lr_decay_{length[0]} ends the decay after {decay:,} samples, but the warm-up takes "
+                    f"{warmup:,}.\nThe decay is counted from the start of the run: raise it, or shorten the warm-up."
+                )
+        else:
+            # megatron-core wants the decay to end after the warm-up, even in a run that never gets there.
+            decay = max(train_samples, warmup + 1)
+
+        wsd = None
+        if length := optimizer.length("lr_wsd_decay"):
+            unit, amount = length
+            if unit == "iters":
+                first = schedule.steps_to(decay) - amount
+                wsd = decay - schedule.samples_after(max(first, 0))
+                fits = first >= 0
+            else:
+                wsd = _samples(length, schedule)
+                fits = wsd <= decay
+            if not fits and warmup < train_samples:
+                raise ConfigError(
+                    f"optimizer.lr_wsd_decay_{unit} {amount:,} is longer than the whole schedule, which ends after "
+                    f"{schedule.steps_to(decay):,} steps ({decay:,} samples).\nLower it, or train for longer."
+                )
+        return cls(train_iters, train_samples, warmup, decay, wsd)
+
+
+def _samples(length: tuple[str, int] | None, schedule: BatchSchedule) -> int:
+    unit, amount = length or ("samples", 0)
+    if unit == "iters":
+        return schedule.samples_after(amount)
+    return schedule.samples_in(amount) if unit == "tokens" else amount

@@ -1,0 +1,85 @@
+"""From a recipe's name or a YAML file, plus overrides, to a `Config`, and back."""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from mimotrain.pretrain.config import yaml_text
+from mimotrain.pretrain.config.errors import ConfigError, explain, suggest
+from mimotrain.pretrain.config.overrides import apply_overrides, parse_overrides
+from mimotrain.pretrain.config.paths import locate_data
+from mimotrain.pretrain.config.schema import Config
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def recipe_names() -> list[str]:
+    """The built-in recipes."""
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Read a built-in recipe or a YAML file, and apply overrides such as `optimizer.lr=1e-3`.
+
+    A relative data path in a file is looked for beside the file and in the working directory, and refused if it is in
+    both. One in an override is relative to the working directory. Any mistake raises `ConfigError`.
+    """
+    path = _find(name_or_path)
+    changes = parse_overrides(overrides)
+    try:
+        tree = OmegaConf.create(yaml_text.read(path))
+        apply_overrides(tree, changes)
+        values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None
+    if isinstance(values.get("data"), dict):
+        locate_data(values["data"], path.parent, changes)
+    return _validate(values)
+
+
+def dump_config(config: Config) -> str:
+    """YAML with every key spelt out, which `load_config` reads back as an equal config."""
+    return yaml.safe_dump(_escaped(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
+
+
+def _find(name_or_path: str | os.PathLike[str]) -> Path:
+    names = recipe_names()
+    if name_or_path in names:
+        return RECIPES / f"{name_or_path}.yaml"
+    path = Path(os.path.expanduser(name_or_path))
+    if not os.path.exists(path):
+        raise ConfigError(
+            f"{path} is neither a file nor a built-in recipe ({', '.join(names)}).{suggest(str(path), names)}"
+        )
+    return path
+
+
+def _validate(values: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        empty = [e["loc"] for e in error.errors() if e["input"] is None and e["type"] in ("model_type", "dict_type")]
+        if not empty:
+            raise explain(error, Config, values) from None
+    # A section with nothing in it, such as a bare `parallel:` or `model.encoders.image=null`, is one that is absent.
+    for *parents, name in empty:
+        del reduce(getitem, parents, cast(Any, values))[name]
+    return _validate(values)
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps OmegaConf from reading `${` in a value as a reference."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

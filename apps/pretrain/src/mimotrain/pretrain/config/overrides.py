@@ -1,0 +1,57 @@
+"""Applies `a.b=1` arguments to the values from a file."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from mimotrain.pretrain.config import yaml_text
+from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.schema import OptimizerSettings, in_any_unit
+
+ALTERNATIVES = tuple(
+    in_any_unit(stem) for stem in ("train.train", "optimizer.lr_warmup", "optimizer.lr_decay", "optimizer.lr_wsd_decay")
+)
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Values by dotted key. Of two for one key, the later wins."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.removeprefix("--").partition("=")
+        if not equals or not all(key.split(".")):
+            raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.")
+        overrides.pop(key, None)
+        # Only these need a parser. Other text is taken whole, so that a path may hold `#`, `*` or `: `.
+        if text.startswith(("[", "{", '"', "'")):
+            overrides[key] = yaml_text.parse(text, f"the override of {key}")
+        else:
+            overrides[key] = None if text in yaml_text.NULLS else text
+    return overrides
+
+
+def apply_overrides(tree: DictConfig, overrides: Mapping[str, Any]) -> None:
+    for key in list(_displaced(tree, overrides)):
+        section, _, name = key.rpartition(".")
+        if isinstance(parent := OmegaConf.select(tree, section), DictConfig) and name in parent:
+            del parent[name]
+    for key, value in overrides.items():
+        OmegaConf.update(tree, key, value, merge=False)
+
+
+def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
+    """The file's keys that the overrides contradict, or leave with nothing to do."""
+    for keys in ALTERNATIVES:
+        if any(overrides.get(key) is not None for key in keys):
+            yield from keys
+    if style := overrides.get("optimizer.lr_decay_style"):
+        yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
+    # A recipe's held-out part says nothing about a model trained on other data.
+    own_data = "data.train" in overrides and not _is_builtin(overrides["data.train"])
+    unrelated = own_data and _is_builtin(OmegaConf.select(tree, "data.valid"))
+    if overrides.get("data.valid") is None and (unrelated or "data.valid" in overrides):
+        yield from ("data.valid", "train.eval_interval")
+
+
+def _is_builtin(source: object) -> bool:
+    return isinstance(source, str) and source.startswith("builtin:")

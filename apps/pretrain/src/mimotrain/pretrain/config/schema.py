@@ -1,0 +1,164 @@
+"""The keys of a config. Each package declares its own section; the rest are here."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    model_validator,
+)
+
+from mimotrain.batchsize import BatchSettings
+from mimotrain.data_collate.settings import DataSettings
+from mimotrain.mimo_models.settings import ModelSettings
+from mimotrain.pgroups.settings import ParallelSettings
+
+UNITS = ("iters", "samples", "tokens")
+
+
+def in_any_unit(stem: str) -> tuple[str, ...]:
+    """The keys that give one length in different units, of which a config takes one."""
+    return tuple(f"{stem}_{unit}" for unit in UNITS)
+
+
+def _scientific(value: object) -> object:
+    # Through Decimal, because a float would round a large count.
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        return Decimal(value)
+    return value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_scientific)]
+PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(_scientific)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def length(self, stem: str) -> tuple[str, int] | None:
+        """The unit and amount of `STEM_iters`, `STEM_samples` or `STEM_tokens`, whichever is set."""
+        given = [(unit, amount) for unit in UNITS if (amount := getattr(self, f"{stem}_{unit}")) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(f'{stem}_{unit}' for unit, _ in given)} give the same length: keep one")
+        return given[0] if given else None
+
+
+class TrainSettings(_Settings):
+    """How long to train, and how often to report."""
+
+    train_iters: PositiveCount | None = None
+    """Length of the run in steps. Give exactly one of train_iters, train_samples and train_tokens."""
+    train_samples: PositiveCount | None = None
+    """Length of the run in samples, rounded up to a whole step."""
+    train_tokens: PositiveCount | None = None
+    """Length of the run in tokens, counted as samples x data.seq_length and rounded up to a whole step."""
+    eval_interval: PositiveCount | None = None
+    """Steps between evaluations of data.valid. The final step is always evaluated."""
+    log_interval: PositiveCount = 1
+    """Steps between training lines. The last step is always logged."""
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.length("train") is None:
+            raise ValueError("give the run's length as train_iters, train_samples or train_tokens")
+        return self
+
+
+class OptimizerSettings(_Settings):
+    """AdamW and its learning-rate schedule. Each length takes one unit: steps, samples or tokens."""
+
+    lr: NonNegativeFloat
+    """The peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """The learning rate at the end of the decay."""
+    lr_warmup_iters: Count | None = None
+    """Steps of linear warm-up from zero, which may outlast the run. Default: no warm-up."""
+    lr_warmup_samples: Count | None = None
+    """The warm-up in samples."""
+    lr_warmup_tokens: Count | None = None
+    """The warm-up in tokens."""
+    lr_decay_iters: PositiveCount | None = None
+    """The step at which the decay ends, counted from the start of the run. Default: the last."""
+    lr_decay_samples: PositiveCount | None = None
+    """The end of the decay in samples."""
+    lr_decay_tokens: PositiveCount | None = None
+    """The end of the decay in tokens."""
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
+    """The curve after the warm-up. WSD holds the peak, then decays over a final stretch."""
+    lr_wsd_decay_iters: PositiveCount | None = None
+    """Steps in WSD's final stretch, counted back from the end of the decay."""
+    lr_wsd_decay_samples: PositiveCount | None = None
+    """WSD's final stretch in samples."""
+    lr_wsd_decay_tokens: PositiveCount | None = None
+    """WSD's final stretch in tokens."""
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """The curve of WSD's final stretch."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+    clip_grad: NonNegativeFloat = 1.0
+    """The largest gradient norm, over all modules. 0 turns clipping off."""
+    adam_beta1: Beta = 0.9
+    """Decay of Adam's first moment."""
+    adam_beta2: Beta = 0.999
+    """Decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+
+    @staticmethod
+    def unused_by(style: object) -> tuple[str, ...]:
+        """The keys that do nothing under an `lr_decay_style`."""
+        wsd = () if style == "WSD" else (*in_any_unit("lr_wsd_decay"), "lr_wsd_decay_style")
+        return (*wsd, "min_lr", *in_any_unit("lr_decay")) if style == "constant" else wsd
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        for stem in ("lr_warmup", "lr_decay", "lr_wsd_decay"):
+            self.length(stem)
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower min_lr")
+        if self.lr_decay_style == "WSD" and self.length("lr_wsd_decay") is None:
+            raise ValueError(f"lr_decay_style WSD needs one of {', '.join(in_any_unit('lr_wsd_decay'))}")
+        for name in self.unused_by(self.lr_decay_style):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does nothing with lr_decay_style {self.lr_decay_style}. Remove it")
+        return self
+
+
+class Config(_Settings):
+    """Everything that describes a run."""
+
+    output_dir: Annotated[Path, AfterValidator(Path.expanduser)]
+    """The folder for the run's outputs, relative to the working directory."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the initial weights, the sample order and dropout."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """auto is fp32 on a CPU and bf16 on a GPU."""
+    tokenizer: Annotated[str, Field(min_length=1)] = "bytes"
+    """bytes, which is built in, or a Hugging Face name or folder."""
+    model: ModelSettings
+    """The language model and its encoders."""
+    data: DataSettings
+    """What to train and evaluate on."""
+    batch: BatchSettings
+    """How many samples a step takes."""
+    train: TrainSettings
+    """How long to train, and how often to report."""
+    optimizer: OptimizerSettings
+    """AdamW and its learning-rate schedule."""
+    parallel: ParallelSettings = ParallelSettings()
+    """How the ranks share the work."""
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.train.eval_interval and not self.data.valid:
+            raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
+        return self

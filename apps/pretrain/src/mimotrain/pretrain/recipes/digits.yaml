@@ -1,0 +1,30 @@
+# A small LLaVA-style model learns, from scratch, to read handwritten digits.
+output_dir: runs/digits
+model:
+  language:
+    num_layers: 4
+    hidden_size: 64
+    num_attention_heads: 4
+    ffn_hidden_size: 128
+  encoders:
+    image:
+      type: clip
+      num_layers: 2
+      hidden_size: 64
+      num_attention_heads: 4
+      image_size: 16
+      patch_size: 8
+data:
+  train: builtin:digits/train
+  valid: builtin:digits/valid
+  seq_length: 128
+batch:
+  micro_batch_size: 8
+  global_batch_size: 32
+train:
+  train_iters: 400
+  eval_interval: 100
+optimizer:
+  lr: 3e-3
+  lr_warmup_iters: 10
+  lr_decay_style: cosine
