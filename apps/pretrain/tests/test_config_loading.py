@@ -74,6 +74,7 @@ def test_files_saved_on_windows(load, encoding):
         (YAML.replace("optimizer", "optimiser"), "optimiser is not a setting. Did you mean optimizer?"),
         (YAML + "train.log_interval: 2\n", "nested section"),
         (YAML + "---\nseed: 1\n", "2 YAML documents"),
+        (YAML.replace("output_dir: ", "output_dir:\xa0"), "Line 1 holds a no-break space"),
         ("# nothing\n", "holds no settings"),
     ],
 )
@@ -95,6 +96,7 @@ def test_mistakes_in_a_file(load, text, message):
         ("optimizer.lr", "is not an override"),
         ("output_dir=${nowhere}", "output_dir"),
         ("output_dir=${open", "output_dir"),
+        ("data.train=[a] data.train.b=1", "data.train.b cannot be set"),
         ("data.train=[a,", "the override of data.train"),
         ("train.train_iters=null", "train: give the run's length"),
         ("train.train_iters=1 train.train_samples=8", "train_iters and train_samples give the same length"),

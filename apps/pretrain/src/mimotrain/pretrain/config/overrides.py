@@ -36,7 +36,10 @@ def apply_overrides(tree: DictConfig, overrides: Mapping[str, Any]) -> None:
         if isinstance(parent := OmegaConf.select(tree, section), DictConfig) and name in parent:
             del parent[name]
     for key, value in overrides.items():
-        OmegaConf.update(tree, key, value, merge=False)
+        try:
+            OmegaConf.update(tree, key, value, merge=False)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{key} cannot be set: {str(error).splitlines()[0]}.") from None
 
 
 def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:

@@ -46,6 +46,9 @@ def parse(text: str, where: str) -> Any:
             problem = "YAML takes no tab here; use spaces"
         elif error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
+        before, no_break_space, _ = text.partition("\N{NO-BREAK SPACE}")
+        if no_break_space:
+            problem += f". Line {before.count('\n') + 1} holds a no-break space, which YAML does not take for a space"
         raise ConfigError(f"{where}{line}: {problem}.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{where} is not YAML: {str(error).splitlines()[0]}.") from None

@@ -1,0 +1,46 @@
+"""The `mimotrain` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from mimotrain.pretrain.commands import COMMANDS
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.failures import report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a mistake in the config or data, 1 for any other failure."""
+    args = _parse(sys.argv[1:] if argv is None else list(argv))
+    try:
+        return COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        return report(error)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="mimotrain",
+        description="Pretrains language and multimodal models on megatron-core.",
+        epilog="Try: mimotrain train digits",
+    )
+    parsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        command.add_arguments(parsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    if not argv or argv[0] not in COMMANDS:
+        return parser.parse_args(argv or ["--help"])
+
+    # argparse cannot take options that it was not told of, so overrides are picked out first, in their order.
+    subparser = parsers.choices[argv[0]]
+    arguments: list[str] = []
+    overrides: list[str] = []
+    for argument in argv[1:]:
+        key, equals, _ = argument.partition("=")
+        is_override = equals and key.removeprefix("--").partition(".")[0] in Config.model_fields
+        (overrides if is_override else arguments).append(argument)
+    args, unknown = subparser.parse_known_intermixed_args(arguments, argparse.Namespace(command=argv[0]))
+    args.overrides = [*overrides, *unknown, *args.overrides]
+    return args

@@ -1,0 +1,118 @@
+"""Shows a run: a progress bar on a terminal, plain lines in a log."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from mimotrain.pretrain.hooks.lines import is_due
+from mimotrain.pretrain.records import EvalRecord, Example, Hook, RunInfo, StepRecord
+from mimotrain.pretrain.terminal import printable
+
+RECENT_STEPS = 20
+"""Throughput and time left are averaged over this many steps, so that they can be read."""
+EXAMPLE_WIDTH = 60
+
+
+class ConsoleHook(Hook):
+    def __init__(self, output_dir: Path, interval: int, console: Console | None = None) -> None:
+        self.output_dir = output_dir
+        self.interval = interval
+        self.console = console or Console()
+        self._bar: Progress | None = None
+        self._train_iters = 0
+        self._started = 0.0
+        self._recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
+        self._evaluation: EvalRecord | None = None
+        self._warned: set[str] = set()
+
+    def before_run(self, info: RunInfo) -> None:
+        self._train_iters = info.train_iters
+        self._started = time.monotonic()
+        for line in info.summary:
+            self._print(line)
+        if self.console.is_interactive:
+            columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self.console, refresh_per_second=4, expand=True)
+            self._bar.add_task("", total=info.train_iters, completed=info.progress.step)
+            self._bar.start()
+
+    def after_step(self, record: StepRecord) -> None:
+        self._recent.append(record)
+        self._warn(record.bad_records)
+        loss = "no targets" if record.loss is None else f"loss {record.loss:.4f}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=record.step, description=f"{loss}  {self._pace()}")
+        elif is_due(record, self.interval):
+            self._print(
+                f"step {record.step}/{self._train_iters}  {loss}  grad norm {record.grad_norm:.3f}  "
+                f"lr {record.lr:.2e}  {self._pace()}{'  (no update)' * record.skipped}"
+            )
+
+    def after_evaluation(self, record: EvalRecord) -> None:
+        self._evaluation = record
+        self._warn(record.bad_records)
+        self._print(f"step {record.step}: held-out {_scores(record)}")
+
+    def after_run(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        # After an error the cause should be the last thing shown, and no earlier score should pass for the result.
+        if not (self._recent and self._recent[-1].last):
+            return
+        step = self._recent[-1].step
+        if self._evaluation and self._evaluation.step == step:
+            for example in self._evaluation.examples:
+                self._show(example)
+            self._print("")
+            self._print(f"Held-out {_scores(self._evaluation)}", "bold")
+        elapsed = _clock(time.monotonic() - self._started)
+        self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
+
+    def _pace(self) -> str:
+        seconds = fmean(record.step_time_s for record in self._recent)
+        tokens = fmean(record.real_tokens for record in self._recent)
+        left = (self._train_iters - self._recent[-1].step) * seconds
+        return f"{tokens / seconds if seconds else 0:,.0f} tokens/s  {_clock(left)} left"
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            # A bad record comes round again in every epoch and every evaluation.
+            if message not in self._warned:
+                self._warned.add(message)
+                self._print(f"warning: skipped {message}", "yellow")
+
+    def _show(self, example: Example) -> None:
+        self._print("")
+        self._print(example.record, "dim")
+        if example.prompt:
+            cut = len(example.prompt) > EXAMPLE_WIDTH
+            self._print(f"  prompt    {'...' * cut}{example.prompt[-EXAMPLE_WIDTH:]}")
+        self._print(f"  expected  {_clipped(example.expected)}")
+        self._print(f"  answer    {_clipped(example.answer)}", "green" if example.answer == example.expected else "red")
+
+    def _print(self, line: str, style: str = "") -> None:
+        # A character that the stream's encoding lacks must not end a run.
+        text = printable(line).encode(self.console.encoding, "backslashreplace").decode(self.console.encoding)
+        self.console.print(Text(text, style), soft_wrap=True)
+
+
+def _scores(record: EvalRecord) -> str:
+    loss = f"loss {record.valid_loss:.4f}"
+    if record.valid_accuracy is None:
+        return loss
+    return f"{loss}, accuracy {record.valid_accuracy:.1%} (samples with every target right)"
+
+
+def _clipped(text: str) -> str:
+    return text[:EXAMPLE_WIDTH] + "..." * (len(text) > EXAMPLE_WIDTH)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

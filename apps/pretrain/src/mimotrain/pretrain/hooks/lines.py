@@ -1,0 +1,65 @@
+"""Which values are logged, and when. Every sink shares this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from mimotrain.pretrain.records import EvalRecord, Hook, StepRecord
+
+type Line = dict[str, Any]
+
+
+def is_due(record: StepRecord, interval: int) -> bool:
+    return record.last or record.step % interval == 0
+
+
+def training_line(record: StepRecord) -> Line:
+    line = {
+        "step": record.step,
+        "loss": record.loss,
+        "grad_norm": record.grad_norm,
+        "lr": record.lr,
+        "global_batch_size": record.global_batch_size,
+        "consumed_samples": record.consumed_samples,
+        "consumed_tokens": record.consumed_tokens,
+        "real_tokens": record.real_tokens,
+        "target_tokens": record.target_tokens,
+        "skipped": record.skipped,
+        "step_time_s": record.step_time_s,
+        "samples_per_s": _per_second(record.global_batch_size, record),
+        # Real tokens: samples x seq_length would credit the run with padding that it never computes.
+        "tokens_per_s": _per_second(record.real_tokens, record),
+    }
+    return _extended(line, record.metrics)
+
+
+def evaluation_line(record: EvalRecord) -> Line:
+    line = {"step": record.step, "valid_loss": record.valid_loss, "valid_accuracy": record.valid_accuracy}
+    # The prefix keeps a held-out value off the curve of the training value that has its name.
+    return _extended(line, {f"valid_{name.removeprefix('valid_')}": value for name, value in record.metrics.items()})
+
+
+def _per_second(count: int, record: StepRecord) -> float:
+    return count / record.step_time_s if record.step_time_s > 0 else 0.0
+
+
+def _extended(line: Line, metrics: Mapping[str, float]) -> Line:
+    return line | {name: float(value) for name, value in metrics.items() if name not in line}
+
+
+class LineHook(Hook, ABC):
+    """A sink for training and evaluation lines."""
+
+    def __init__(self, interval: int) -> None:
+        self.interval = interval
+
+    @abstractmethod
+    def write(self, line: Line) -> None:
+        """Store one line."""
+
+    def after_step(self, record: StepRecord) -> None:
+        if is_due(record, self.interval):
+            self.write(training_line(record))
+
+    def after_evaluation(self, record: EvalRecord) -> None:
+        self.write(evaluation_line(record))

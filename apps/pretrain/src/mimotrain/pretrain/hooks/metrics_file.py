@@ -1,0 +1,43 @@
+"""Writes metrics.jsonl."""
+
+import json
+import math
+from pathlib import Path
+
+from mimotrain.pretrain.hooks.lines import Line, LineHook
+from mimotrain.pretrain.records import RunInfo
+
+
+class MetricsFileHook(LineHook):
+    """One JSON object per line. JSON has no NaN or infinity, so those are written as null."""
+
+    def __init__(self, path: Path, interval: int) -> None:
+        super().__init__(interval)
+        self.path = path
+
+    def before_run(self, info: RunInfo) -> None:
+        """Drops the steps that this run will take again, so that the file holds each step once."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            end = 0
+            for line in file:
+                if not _is_up_to(line, info.progress.step):
+                    break
+                end += len(line)
+            file.truncate(end)
+
+    def write(self, line: Line) -> None:
+        finite = {name: value if value is not None and math.isfinite(value) else None for name, value in line.items()}
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+
+
+def _is_up_to(line: bytes, step: int) -> bool:
+    if not line.strip():
+        return True
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except ValueError:
+        # A run that was killed leaves half a line.
+        return False

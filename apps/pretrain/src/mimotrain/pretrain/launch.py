@@ -1,0 +1,94 @@
+"""Starts a command's ranks on this machine, through torch's own launcher."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from mimotrain.pretrain.failures import FOLDER_VARIABLE, Failure, collect
+
+LOOPBACK = "127.0.0.1"
+
+
+def launch(arguments: Sequence[str], nproc: int, module: str = "mimotrain.pretrain") -> int:
+    """Run `python -m MODULE ARGUMENTS` on `nproc` ranks, and return the job's exit status."""
+    with (
+        tempfile.TemporaryDirectory(prefix="mimotrain-") as scratch,
+        _rendezvous() as port,
+        _rank_setup(nproc, scratch),
+    ):
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=nproc,
+            run_id=Path(scratch).name,
+            rdzv_backend="static",
+            rdzv_endpoint=f"{LOOPBACK}:{port}",
+            rdzv_configs={"rank": 0},
+            local_addr=LOOPBACK,
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=scratch),
+        )
+        try:
+            # -P keeps files in the working directory from shadowing modules, as they cannot for the console script.
+            elastic_launch(config, sys.executable)("-u", "-P", "-m", module, *arguments)
+        except SignalException as error:
+            return 128 + error.sigval
+        except ChildFailedError as error:
+            cause = _cause(error, Path(scratch))
+            print(cause.text, file=sys.stderr)
+            return cause.status
+    return 0
+
+
+@contextmanager
+def _rendezvous() -> Iterator[int]:
+    """Serves the ranks' store on a free port. The launcher's own would listen on every interface; it joins this one."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    yield store.port
+
+
+@contextmanager
+def _rank_setup(nproc: int, scratch: str) -> Iterator[None]:
+    """Sets the environment that the ranks inherit, and silences the launcher's account of their failures."""
+    before = dict(os.environ)
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update({FOLDER_VARIABLE: scratch, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface})
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _cause(error: ChildFailedError, folder: Path) -> Failure:
+    first = min(collect(folder), default=None)
+    if first and not first.lost_peer:
+        return first
+    # A rank that is killed leaves no report. SIGTERM counts last, since the launcher sends it to the survivors.
+    rank, process = min(
+        error.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].exitcode == 1)
+    )
+    if first and process.exitcode == 1:
+        return first
+    if process.exitcode > 0:
+        return Failure(False, 0, 1, f"error: rank {rank} exited with status {process.exitcode}.")
+    hint = " The system may have run out of memory." if process.exitcode == -signal.SIGKILL else ""
+    return Failure(False, 0, 1, f"error: rank {rank} was killed by {process.signal_name()}.{hint}")
