@@ -17,7 +17,8 @@ from .tokenizer import chat_template
 from .vocabulary import Vocabulary
 
 # Some templates print today's date, which would change the tokens of a run resumed tomorrow.
-_TEMPLATE_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
+_FIXED_DATE = datetime(2024, 7, 26)
 
 
 class _Slot(NamedTuple):
@@ -35,6 +36,7 @@ class ChatEncoder:
         self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, encoders: Mapping[str, MediaEncoder]
     ) -> None:
         self._tokenizer = tokenizer
+        self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), chat_template(tokenizer))
         self._vocabulary = vocabulary
         self._counts = {name: encoder.count(0) for name, encoder in encoders.items() if encoder.modality == "image"}
         self.sees_images = bool(self._counts)
@@ -81,12 +83,7 @@ class ChatEncoder:
         # Whether the tabs survive shows whether the template trims.
         messages = [{"role": role, "content": f"\t\ue001{number}\ue001\t"} for number, role in enumerate(roles)]
         try:
-            rendered = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=chat_template(self._tokenizer),
-                tokenize=False,
-                strftime_now=_TEMPLATE_DATE.strftime,
-            )
+            rendered = self._tokenizer.apply_chat_template(messages, chat_template=self._template, tokenize=False)
         except TemplateError as error:
             raise DataError(f"the chat template refuses the turns {', '.join(roles)}: {error}") from error
         opening, *parts = re.split("\t?\ue001(\\d+)\ue001(\t?)", rendered)

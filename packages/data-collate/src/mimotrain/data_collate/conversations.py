@@ -70,7 +70,7 @@ def _turn(value: object, number: int) -> Turn:
 
 
 def _file_names(value: object) -> list[str]:
-    names = value if isinstance(value, list) else [value]
+    names: list = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) and name.isprintable() for name in names):
         raise DataError(f"'image' is {value!r:.80}, not a path or a list of paths.")
     return names

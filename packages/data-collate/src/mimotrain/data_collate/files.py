@@ -67,7 +67,8 @@ def read_text(path: Path) -> str:
             f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not {encoding.upper()}. "
             "Save the file as UTF-8."
         ) from error
-    if "\0" in text:
+    # Scraped text holds a stray NUL now and then; binary files are full of them.
+    if text.count("\0") > 1 + len(text) // 100:
         raise DataError(f"{path} is a binary file. {_FORMS}")
     # Files joined with `cat` keep a BOM each.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")

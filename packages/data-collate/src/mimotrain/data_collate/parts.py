@@ -70,7 +70,10 @@ def read_parts(
         if holds_records(path, text):
             parts.append(_read_conversations(path, text, settings, chat))
         elif text.strip():
-            documents.append((str(path), encode_document(text, vocabulary)))
+            try:
+                documents.append((str(path), encode_document(text, vocabulary)))
+            except DataError as error:
+                raise DataError(f"{path}: {error}") from error
     if documents:
         parts.append(TextWindows(documents, settings.seq_length))
     return parts

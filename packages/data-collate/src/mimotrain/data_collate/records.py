@@ -51,4 +51,5 @@ def _documents(text: str) -> Iterator[tuple[str, object]]:
 
 
 def _describe(error: json.JSONDecodeError) -> str:
-    return f"invalid JSON at column {error.colno}: {error.msg.removesuffix(' at')}."
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    return f"invalid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}."

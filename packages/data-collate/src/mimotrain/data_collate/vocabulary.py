@@ -34,17 +34,18 @@ class Vocabulary:
         self._backend.post_processor = None  # It would trim spaces from the offsets that locate answers.
         self._backend.encode_special_tokens = True
 
-        added = self._backend.get_added_tokens_decoder().values()
-        special = {token.content: token for token in added if token.special}
+        added = self._backend.get_added_tokens_decoder()
+        special = {token.content: token for token in added.values() if token.special}
         self.special_pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
         # Features are placed by position, so a tokenizer with no token for a marker need not grow.
-        real_ids = dict.fromkeys(MARKERS.values(), self.pad_id) | {
-            text: self._backend.token_to_id(text) for text in special
-        }
+        real_ids = dict.fromkeys(MARKERS.values(), self.pad_id)
+        real_ids |= {token.content: token_id for token_id, token in added.items() if token.special}
+        self._special_ids = {real_ids[text] for text in special} - {tokenizer.unk_token_id}
         secret = uuid.uuid4().hex[:12]
         self.aliases = {text: f"\ue000{secret}{number}\ue000" for number, text in enumerate(real_ids)}
         self._backend.add_tokens([_renamed(special.get(text), alias) for text, alias in self.aliases.items()])
-        self.alias_ids = {text: self._backend.token_to_id(alias) for text, alias in self.aliases.items()}
+        ids = {token.content: token_id for token_id, token in self._backend.get_added_tokens_decoder().items()}
+        self.alias_ids = {text: ids[alias] for text, alias in self.aliases.items()}
         self._real_ids = np.arange(max(self.alias_ids.values()) + 1, dtype=np.int32)
         self._real_ids[list(self.alias_ids.values())] = list(real_ids.values())
 
@@ -57,7 +58,11 @@ class Vocabulary:
         return self._backend.encode(text, add_special_tokens=False)
 
     def real_ids(self, encoding: Encoding) -> NDArray[np.int32]:
-        return self._real_ids[encoding.ids]
+        ids = encoding.ids
+        # A Unigram or word-level model can hold a special token as an ordinary piece, and match it without an alias.
+        if leaked := self._special_ids.intersection(ids):
+            raise DataError(f"this tokenizer cannot write {self._backend.id_to_token(min(leaked))!r} as plain text.")
+        return self._real_ids[ids]
 
 
 def _renamed(token: AddedToken | None, alias: str) -> AddedToken:

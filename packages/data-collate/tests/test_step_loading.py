@@ -1,0 +1,170 @@
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from mimotrain.data_collate import DataError, DataSettings, MediaEncoder, Share, load_steps, load_tokenizer, open_corpus
+
+TOKENIZER = load_tokenizer("bytes")
+USER, ASSISTANT, IMAGE, EOS, PAD = TOKENIZER.convert_tokens_to_ids(
+    ["<|user|>", "<|assistant|>", "<image>", "<|eos|>", "<|pad|>"]
+)
+Q, A = b"QA"
+VISION = frozenset({"vision"})
+
+
+def shade_of(image):
+    return {"shade": torch.tensor([image.getpixel((0, 0))[0]])}
+
+
+ENCODERS = {"vision": MediaEncoder("image", count=lambda _: 2, prepare=shade_of)}
+
+
+@pytest.fixture
+def corpus_of(tmp_path):
+    """Build a corpus from each record's images. An image is a shade of grey, or the name of a file."""
+    Image.effect_noise((64, 64), 50).save(tmp_path / "half.jpg")
+    whole = (tmp_path / "half.jpg").read_bytes()
+    (tmp_path / "half.jpg").write_bytes(whole[: len(whole) // 2])
+
+    def file_of(image):
+        if isinstance(image, str):
+            return image
+        Image.new("L", (2, 2), image).save(tmp_path / f"{image}.png")
+        return f"{image}.png"
+
+    def corpus_of(*records, encoders=ENCODERS, tokenizer=TOKENIZER, **settings):
+        path = tmp_path / "data.json"
+        turns = [
+            [{"from": "human", "value": "<image>" * len(images) + "Q"}, {"from": "gpt", "value": "A"}]
+            for images in records
+        ]
+        files = [list(map(file_of, images)) for images in records]
+        path.write_text(json.dumps([{"image": f, "conversations": t} for f, t in zip(files, turns, strict=True)]))
+        return open_corpus(str(path), DataSettings(train=str(path), **settings), tokenizer, encoders)
+
+    return corpus_of
+
+
+def load(corpus, ids, **share):
+    return next(load_steps(corpus, [ids], Share(**{"decode": VISION, **share})))
+
+
+def test_a_packed_row(corpus_of):
+    step = load(corpus_of([10], []), [1, 0], micro_batch_size=2, pad_multiple=7)
+    (batch,) = step.micro_batches
+    assert {key: value.tolist() for key, value in batch.items() if key != "modality_inputs"} == {
+        "input_ids": [[USER, Q, ASSISTANT, A, EOS, USER, IMAGE, IMAGE, Q, ASSISTANT, A, EOS, PAD, PAD]],
+        "labels": [[Q, ASSISTANT, A, EOS, PAD, IMAGE, IMAGE, Q, ASSISTANT, A, EOS, PAD, PAD, PAD]],
+        "loss_mask": [[0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 1, 0, 0, 0]],
+        "position_ids": [[0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 6, 0, 1]],
+        "cu_seqlens": [0, 5, 12, 14],
+        "sample_ids": [1, 0],
+    }
+    assert [batch[key].dtype for key in ("labels", "loss_mask", "cu_seqlens")] == [torch.long, torch.float, torch.int]
+    vision = batch["modality_inputs"]["vision"]
+    assert vision["inputs"]["shade"].tolist() == [[10]]
+    assert [vision[key].tolist() for key in ("sample_ids", "lengths", "positions")] == [[0], [2], [6, 7]]
+    assert step.real_tokens == 12
+
+
+def test_a_pad_that_is_the_eos_is_no_target(corpus_of):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.pad_token = tokenizer.eos_token
+    (batch,) = load(corpus_of([], tokenizer=tokenizer), [0], pad_multiple=8).micro_batches
+    assert batch["labels"].tolist() == [[Q, ASSISTANT, A, EOS, EOS, EOS, EOS, EOS]]
+    assert batch["loss_mask"].tolist() == [[0, 0, 1, 1, 0, 0, 0, 0]]
+
+
+def test_two_encoders_of_one_modality_take_turns(corpus_of):
+    encoders = {**ENCODERS, "other": MediaEncoder("image", count=lambda _: 1, prepare=shade_of)}
+    inputs = load(corpus_of([10, 20], encoders=encoders), [0]).micro_batches[0]["modality_inputs"]
+    assert inputs["vision"]["positions"].tolist() == [1, 2, 4, 5]
+    assert inputs["other"]["positions"].tolist() == [3, 6]
+    assert inputs["other"]["inputs"]["shade"].tolist() == inputs["vision"]["inputs"]["shade"].tolist() == [[10], [20]]
+
+
+@pytest.mark.parametrize(("replicas", "micro_batch_size"), [(1, 6), (2, 1), (3, 2), (2, 2), (8, 1)])
+def test_every_layout_holds_each_sample_once_with_its_own_images(corpus_of, replicas, micro_batch_size):
+    images = [[], [10, 11], [20], [30, 31, 32], [], [50]]
+    corpus, ids = corpus_of(*images), [3, 0, 5, 1, 4, 2]
+    steps = [
+        load(corpus, ids, replicas=replicas, replica=replica, micro_batch_size=micro_batch_size)
+        for replica in range(replicas)
+    ]
+    assert len({(len(step.micro_batches), step.real_tokens) for step in steps}) == 1
+    batches = [batch for step in steps for batch in step.micro_batches]
+    assert sorted(i for batch in batches for i in batch["sample_ids"].tolist()) == sorted(ids)
+    seen = [[] for _ in images]
+    for batch in batches:
+        vision = batch["modality_inputs"]["vision"]
+        assert vision["positions"].tolist() == (batch["input_ids"][0] == IMAGE).nonzero().flatten().tolist()
+        for owner, shade in zip(vision["sample_ids"], vision["inputs"].get("shade", []), strict=True):
+            seen[owner].append(shade.item())
+    assert seen == images
+
+
+def test_a_micro_batch_with_no_samples_is_padding(corpus_of):
+    (batch,) = load(corpus_of([10]), [0], replicas=2, replica=1, pad_multiple=4).micro_batches
+    assert batch["cu_seqlens"].tolist() == [0, 4]
+    assert not batch["loss_mask"].any()
+    assert batch["sample_ids"].tolist() == batch["modality_inputs"]["vision"]["positions"].tolist() == []
+    assert batch["modality_inputs"]["vision"]["inputs"] == {}
+
+
+def test_media_that_a_rank_does_not_need_are_decoded_only_when_read(corpus_of):
+    calls = []
+    encoder = MediaEncoder("image", lambda _: 2, lambda image: calls.append(image) or shade_of(image))
+    step = load(corpus_of([10], encoders={"vision": encoder}), [0], decode=frozenset())
+    inputs = step.micro_batches[0]["modality_inputs"]["vision"]["inputs"]
+    assert not calls
+    assert inputs["shade"].tolist() == dict(inputs)["shade"].tolist() == [[10]]
+    assert len(calls) == 1
+
+
+def test_a_damaged_image_stops_every_rank_only_once_they_all_know(corpus_of):
+    corpus = corpus_of([10], ["half.jpg"])
+    steps = [load(corpus, [0, 1], replicas=2, replica=replica) for replica in range(2)]
+    assert [list(step.failed) for step in steps] == [[], [1]]
+    for step in steps:
+        with pytest.raises(DataError, match=r"data.json, record 2: image \S+half.jpg cannot be read"):
+            step.skip(steps[1].failed)
+
+
+def test_skipped_records_keep_their_slots_with_no_targets(corpus_of):
+    corpus = corpus_of(["half.jpg"], ["gone.png"], [10], on_bad_record="skip")
+    decoding = load(corpus, [0, 1, 2, 0], micro_batch_size=4)
+    other = load(corpus, [0, 1, 2, 0], micro_batch_size=4, decode=frozenset())
+    assert (list(decoding.failed), list(decoding.skipped), other.failed) == ([0], [1], {})
+    for step in (decoding, other):
+        step.skip(decoding.failed)
+        (batch,) = step.micro_batches
+        assert sorted(step.skipped) == [0, 1]
+        assert batch["cu_seqlens"].tolist() == [0, 7, 8, 15, 22]
+        assert batch["loss_mask"][0].nonzero().flatten().tolist() == [12, 13]
+        assert batch["modality_inputs"]["vision"]["inputs"]["shade"].tolist() == [[255], [10], [255]]
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_endless_steps_come_in_order_and_leave_torchs_generator_alone(corpus_of, num_workers):
+    corpus = corpus_of([10], [20], ["half.jpg"], num_workers=num_workers)
+    state = torch.get_rng_state()
+    endless = ([number % 3] for number in itertools.count())
+    steps = list(itertools.islice(load_steps(corpus, endless, Share(decode=VISION)), 5))
+    shades = [step.micro_batches[0]["modality_inputs"]["vision"]["inputs"]["shade"].item() for step in steps]
+    assert shades == [10, 20, 255, 10, 20]
+    assert [list(step.failed) for step in steps] == [[], [], [2], [], []]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_readme_example_prints_what_it_says(tmp_path, monkeypatch, capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    code, output = re.findall(r"```\w+\n(.*?)```", readme, re.DOTALL)[:2]
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert capsys.readouterr().out == output
