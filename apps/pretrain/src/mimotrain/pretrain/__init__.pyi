@@ -1,0 +1,14 @@
+from .config import Config as Config
+from .config import ConfigError as ConfigError
+from .config import load_config as load_config
+from .forward import ForwardStep as ForwardStep
+from .forward import State as State
+from .forward import default_forward_step as default_forward_step
+from .forward import get_batch as get_batch
+from .forward import masked_loss as masked_loss
+from .loop import pretrain as pretrain
+from .records import EvalRecord as EvalRecord
+from .records import Hook as Hook
+from .records import Progress as Progress
+from .records import RunInfo as RunInfo
+from .records import StepRecord as StepRecord

@@ -120,6 +120,10 @@ class EncoderSettings(TransformerSettings):
         return "image"
 
     @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+    @property
     def used_layers(self) -> int:
         """Blocks up to the feature layer. Later ones are never built."""
         return self.feature_layer % (self.num_layers + 1)

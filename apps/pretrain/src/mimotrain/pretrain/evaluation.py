@@ -1,0 +1,74 @@
+"""Measures the model on the whole of `data.valid`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import batched, pairwise, takewhile
+
+from torch import Tensor
+
+from mimotrain.data_collate import MicroBatch
+from mimotrain.pretrain.feed import Feed
+from mimotrain.pretrain.records import EvalRecord, Example, Hook, StepRecord
+from mimotrain.pretrain.run import Run
+
+_EXAMPLES = 5
+
+
+class Evaluation(Hook):
+    """Evaluates at every `train.eval_interval` and after the run's final step, and tells the listeners."""
+
+    def __init__(self, run: Run, listeners: Sequence[Hook]) -> None:
+        self._run, self._listeners = run, listeners
+
+    def after_step(self, record: StepRecord) -> None:
+        run, interval = self._run, self._run.config.train.eval_interval
+        if run.valid and (record.step == run.horizon.train_iters or (interval and record.step % interval == 0)):
+            result = evaluate(run, run.valid)
+            for listener in self._listeners:
+                listener.after_evaluation(result)
+
+
+def evaluate(run: Run, feed: Feed) -> EvalRecord:
+    sums: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    verdicts: Counter[bool] = Counter()
+    examples: dict[int, Example] = {}
+    bad: dict[int, str] = {}
+    for step in feed.steps(batched(range(len(feed.corpus)), run.schedule.batch_size(run.progress.consumed_samples))):
+        result = run.run_micro_batches(step.micro_batches, training=False)
+        for name, (total, count) in {**result.reports, "loss": (result.loss_sum, result.targets)}.items():
+            sums.update({name: total})
+            counts.update({name: count})
+        bad.update(step.skipped)
+        for batch, choices in zip(step.micro_batches, result.first_choices, strict=False):
+            for sample_id, expected, chosen in _answers(batch, choices):
+                verdicts[expected == chosen] += 1
+                if sample_id < _EXAMPLES and (turns := feed.corpus.turns(sample_id)):
+                    # What follows the end of the first turn answers a later question.
+                    first = takewhile(lambda token: token != run.tokenizer.eos_token_id, chosen)
+                    answer = str(run.tokenizer.decode(list(first), skip_special_tokens=True))
+                    examples[sample_id] = Example(feed.corpus.name_of(sample_id), *turns, answer)
+
+    everyone = run.world.share((verdicts, examples)).values()
+    verdicts = sum((theirs for theirs, _ in everyone), Counter[bool]())
+    examples = {sample_id: example for _, theirs in everyone for sample_id, example in theirs.items()}
+    means = {f"valid_{name}": sums[name] / count for name, count in counts.items() if count}
+    return EvalRecord(
+        step=run.progress.step,
+        valid_loss=means.pop("valid_loss", float("nan")),
+        valid_accuracy=verdicts[True] / verdicts.total() if verdicts else None,
+        examples=tuple(examples[sample_id] for sample_id in sorted(examples)),
+        bad_records=tuple(bad.values()),
+        metrics=means,
+    )
+
+
+def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, list[int], list[int]]]:
+    """For each sample with targets: its id, its targets, and the model's first choices for them."""
+    if choices is None or choices.shape != batch["labels"].shape:
+        return
+    choices, bounds = choices.cpu(), pairwise(batch["cu_seqlens"].tolist())
+    for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), bounds, strict=False):
+        targets = batch["loss_mask"][0, start:end].nonzero().squeeze(1) + start
+        if len(targets):
+            yield sample_id, batch["labels"][0, targets].tolist(), choices[0, targets].tolist()

@@ -1,0 +1,26 @@
+"""A data set as this rank reads it, with all ranks agreeing on which records are bad."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mimotrain.data_collate import Corpus, Share, StepData, load_steps
+from mimotrain.pgroups import World
+
+
+@dataclass
+class Feed:
+    corpus: Corpus
+    share: Share
+    world: World
+    skipped: set[int] = field(default_factory=set)
+    """The records whose media could not be decoded so far."""
+
+    def steps(self, sample_ids: Iterable[Sequence[int]]) -> Iterator[StepData]:
+        for step in load_steps(self.corpus, sample_ids, self.share):
+            # Only the ranks that decode a file can see that it is damaged.
+            failures = {i: why for found in self.world.share(step.failed or None).values() for i, why in found.items()}
+            if failures:
+                step.skip(failures)
+                self.skipped.update(failures)
+                self.corpus.check_skipped(self.skipped)
+            yield step

@@ -1,0 +1,73 @@
+"""The forward step: the part of the loop that users replace, and the pieces that the default is made of."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from mimotrain.data_collate import MicroBatch
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.records import Progress
+from mimotrain.schedules import LossFunction, Stage
+
+
+@dataclass(frozen=True)
+class State:
+    """What a forward step may know of the run."""
+
+    config: Config
+    progress: Progress
+    """Before this step; in evaluation, after the step being evaluated."""
+    training: bool
+    """False in evaluation."""
+    groups: ProcessGroupCollection
+    """The language model's."""
+    tokenizer: PreTrainedTokenizerBase
+
+
+type StatefulForwardStep = Callable[[State, Iterator[MicroBatch], Stage], tuple[Any, LossFunction]]
+type ForwardStep = Callable[[Iterator[MicroBatch], Stage], tuple[Any, LossFunction]] | StatefulForwardStep
+"""Takes one micro-batch from the iterator and calls the model once. Returns the output and a loss function for it."""
+
+
+def get_batch(data_iterator: Iterator[MicroBatch]) -> MicroBatch:
+    """The next micro-batch, with its [1, T] tensors on the training device. Sizes and ids stay on the host."""
+    batch = next(data_iterator).copy()
+    if dist.is_initialized() and "nccl" in dist.get_backend():
+        for key in ("input_ids", "position_ids", "labels", "loss_mask"):
+            batch[key] = batch[key].cuda(non_blocking=True)
+    return batch
+
+
+def masked_loss(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The per-token `losses` summed under the mask, the mask's sum, and nothing more to log."""
+    return torch.sum(losses * loss_mask), loss_mask.sum(), {}
+
+
+def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
+    """Cross-entropy on the targets."""
+    batch = get_batch(data_iterator)
+    return model(**batch), partial(masked_loss, batch["loss_mask"])
+
+
+def with_state(forward_step: ForwardStep) -> StatefulForwardStep:
+    """Either form of forward step, as the form that takes the state."""
+    signature = inspect.signature(forward_step)
+    positional = [p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = sum(p.default is p.empty for p in positional)
+    takes_state = required == 3 or (len(positional) >= 3 and positional[0].name == "state")
+    try:
+        signature.bind(*[None] * (3 if takes_state else 2))
+    except TypeError:
+        raise TypeError(
+            f"a forward step takes (data_iterator, model) or (state, data_iterator, model), not {signature}"
+        ) from None
+    step = cast(Callable[..., Any], forward_step)
+    return step if takes_state else lambda state, data_iterator, model: step(data_iterator, model)

@@ -1,0 +1,54 @@
+"""Attention on torch's fused kernels, for packed rows and for batches of equal length."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from .packing import batches_of
+
+
+class FusedAttention(torch.nn.Module):
+    """megatron-core's `core_attention`. Tensors are [sequence, batch, heads, head size].
+
+    A packed row passes its `cu_seqlens`, on the host, as the mask, and each of its samples is causal. This keeps
+    megatron-core on its plain path, where a rotary embedding can be given per token. No mask means full attention.
+    """
+
+    def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection, **unused: Any) -> None:
+        super().__init__()
+        self.dropout = config.attention_dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor | None, **unused: Any) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        # Tensor-parallel ranks hold different heads, so each draws its own dropout.
+        with get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
+            if cu_seqlens is None:
+                query, key, value = (x.transpose(0, 1) for x in (query, key, value))
+                output = _attend(query, key, value, dropout).transpose(0, 1)
+            else:
+                query, key, value = (x.squeeze(1) for x in (query, key, value))
+                output = _attend_packed(query, key, value, tuple(cu_seqlens.tolist()), dropout).unsqueeze(1)
+        return output.flatten(2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: Any) -> Tensor:
+    """Tensors are [batch, sequence, heads, head size]."""
+    grouped = query.size(2) != key.size(2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, enable_gqa=grouped, **mask)
+    return output.transpose(1, 2)
+
+
+def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
+    plan = batches_of(bounds, query.device)
+    outputs = [
+        _attend(q, k, v, dropout, is_causal=True)
+        for q, k, v in zip(plan.split(query), plan.split(key), plan.split(value), strict=True)
+    ]
+    return plan.join(outputs)

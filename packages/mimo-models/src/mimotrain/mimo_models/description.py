@@ -1,0 +1,36 @@
+"""A model's settings together with what the tokenizer and the data decide. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from .settings import ModelError, ModelSettings
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """Everything that fixes a model's parameters, under any layout."""
+
+    settings: ModelSettings
+    vocab_size: int
+    """Tokens that the model can predict, without padding."""
+    seq_length: int
+    """The longest sample."""
+
+    @classmethod
+    def of(cls, settings: ModelSettings, *, tokenizer_size: int, seq_length: int) -> Self:
+        vocab_size = settings.language.vocab_size or tokenizer_size
+        if vocab_size < tokenizer_size:
+            raise ModelError(
+                f"model.language.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} tokens. "
+                "Raise it, or leave it out to use the tokenizer's size."
+            )
+        return cls(settings, vocab_size, seq_length)
+
+    @property
+    def tied_embeddings(self) -> bool:
+        return self.settings.language.share_embeddings_and_output_weights
+
+    def padded_vocab_size(self, tp: int) -> int:
+        multiple = self.settings.language.make_vocab_size_divisible_by * tp
+        return math.ceil(self.vocab_size / multiple) * multiple

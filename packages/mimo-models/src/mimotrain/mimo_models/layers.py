@@ -1,0 +1,82 @@
+"""The megatron-core configs and layer specs that every module shares."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from .attention import FusedAttention
+from .settings import TransformerSettings
+
+LINEARS = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+
+
+def transformer_config(
+    settings: TransformerSettings, groups: ProcessGroupCollection, dtype: torch.dtype, **specific: Any
+) -> TransformerConfig:
+    common = {
+        "hidden_size": settings.hidden_size,
+        "ffn_hidden_size": settings.ffn_size,
+        "num_attention_heads": settings.num_attention_heads,
+        "num_query_groups": settings.kv_heads,
+        "kv_channels": settings.head_size,
+        "layernorm_epsilon": settings.layernorm_epsilon,
+        "hidden_dropout": 0.0 if settings.frozen else settings.hidden_dropout,
+        "attention_dropout": 0.0 if settings.frozen else settings.attention_dropout,
+        "tensor_model_parallel_size": groups.tp.size(),
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "transformer_impl": "local",
+        # megatron-core's initial weights depend on the layout; ours are drawn by name.
+        "perform_initialization": False,
+        # Summed, not averaged: a mean of micro-batch means would change with the layout.
+        "calculate_per_token_loss": True,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",
+    }
+    return TransformerConfig(**common | specific)
+
+
+class Norm:
+    """Builds torch's norm. megatron-core's own builder refuses sequence parallelism, which only needs a mark."""
+
+    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
+        kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+        norm: Any = kind(hidden_size, eps=eps)
+        norm.returns_residual = False
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+
+def attention_parts() -> dict[str, Any]:
+    """The first half of a block, as fields of `TransformerLayerSubmodules`."""
+    submodules = SelfAttentionSubmodules(
+        linear_qkv=ColumnParallelLinear, core_attention=FusedAttention, linear_proj=RowParallelLinear
+    )
+    attention = ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.arbitrary}, submodules=submodules)
+    return {"input_layernorm": Norm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
+
+
+def mlp_parts() -> dict[str, Any]:
+    """The second half of a block."""
+    mlp = partial(_dense_mlp, submodules=LINEARS)
+    return {"pre_mlp_layernorm": Norm, "mlp": mlp, "mlp_bda": get_bias_dropout_add}
+
+
+def _dense_mlp(config: TransformerConfig, **kwargs: Any) -> MLP:
+    return MLP.as_mlp_submodule(config=config, **kwargs | {"ffn_hidden_size": config.ffn_hidden_size})
+
+
+def layer_spec(**parts: Any) -> ModuleSpec:
+    return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**parts))

@@ -1,0 +1,97 @@
+"""The project's own parameter names, and where each rank's tensors lie in them.
+
+A logical parameter is the same under every layout: unsplit, unpadded, and with megatron-core's fused tensors
+(query, key and value; gate and up) taken apart.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_RENAMES = [
+    (r"^embedding\.word_embeddings", "embedding"),
+    (r"^output_layer", "output"),
+    (r"^decoder\.final_norm", "final_norm"),
+    (r"^stem\.norm", "input_norm"),
+    (r"^stem\.", ""),
+    (r"^projector\.encoder\.(?=weight|bias)", "projector.linear."),
+    (r"^projector\.encoder", "projector"),
+    (r"\.input_layernorm", ".attention_norm"),
+    (r"\.pre_mlp_layernorm", ".mlp_norm"),
+    (r"\.self_attention", ".attention"),
+    (r"\.linear_proj", ".output"),
+    (r"\.linear_fc2", ".down"),
+]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows of a rank's tensor, which form one box of a logical parameter."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole logical parameter."""
+    box: tuple[slice, ...]
+    """The part of it that these rows hold."""
+    rows: slice
+    """The rows of the rank's tensor."""
+
+
+def pieces_of(module: Any, prefix: str) -> dict[str, list[Piece]]:
+    """For each parameter of a module that is not yet wrapped, by its name there: the pieces that it holds."""
+    return {
+        name: list(_pieces(module, f"{prefix}.{_logical_name(module, name)}", parameter))
+        for name, parameter in module.named_parameters()
+    }
+
+
+def _logical_name(module: Any, name: str) -> str:
+    if name == "output_layer.weight" and module.share_embeddings_and_output_weights:
+        return "embedding.weight"
+    if layer := re.match(r"decoder\.layers\.(\d+)\.", name):
+        name = f"layers.{module.block_of(int(layer[1]))}.{name[layer.end() :]}"
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _pieces(module: Any, name: str, parameter: Tensor) -> Iterator[Piece]:
+    group = module.pg_collection.tp
+    split = getattr(parameter, "tensor_model_parallel", False)
+    axis = parameter.partition_dim if split else 0  # type: ignore[attr-defined]
+    rank, ranks = (group.rank(), group.size()) if split else (0, 1)
+
+    def piece(name: str, total: int, start: int, count: int, first_row: int = 0) -> Piece:
+        """`count` indices from `start` along the split axis, which has `total` in all."""
+        shape, box = list(parameter.shape), [slice(0, size) for size in parameter.shape]
+        shape[axis], box[axis] = total, slice(start, start + count)
+        return Piece(name, tuple(shape), tuple(box), slice(first_row, first_row + box[0].stop - box[0].start))
+
+    held = parameter.size(axis)
+    first = rank * held
+    if ".linear_qkv." in name:
+        # Rows run group by group: the group's query heads, then its key head, then its value head.
+        settings, row = module.settings, 0
+        sizes = {"query": settings.num_attention_heads // settings.kv_heads, "key": 1, "value": 1}
+        for index in range(settings.kv_heads):
+            for part, heads in sizes.items():
+                size = heads * settings.head_size
+                start, stop = max(row, first), min(row + size, first + held)
+                if start < stop:
+                    logical = name.replace("linear_qkv", part)
+                    offset = index * size + start - row
+                    yield piece(logical, size * settings.kv_heads, offset, stop - start, start - first)
+                row += size
+    elif ".linear_fc1." in name:
+        parts = ["gate", "up"] if module.config.gated_linear_unit else ["up"]
+        size = held // len(parts)
+        for index, part in enumerate(parts):
+            yield piece(name.replace("linear_fc1", part), size * ranks, rank * size, size, index * size)
+    elif name in ("language.embedding.weight", "language.output.weight"):
+        if first < module.real_vocab_size:
+            yield piece(name, module.real_vocab_size, first, min(held, module.real_vocab_size - first))
+    else:
+        yield piece(name, held * ranks, first, held)

@@ -1,0 +1,41 @@
+"""Fills modules from logical parameters, and draws the initial ones."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .names import Piece, pieces_of
+from .settings import TransformerSettings
+
+type WeightSource = Callable[[Piece], Tensor]
+"""Gives the values of a piece."""
+
+
+@torch.no_grad()
+def fill(module: torch.nn.Module, name: str, source: WeightSource) -> None:
+    """Sets every parameter of the module called `name`. Padding, which no piece covers, becomes zero."""
+    for key, pieces in pieces_of(module, name).items():
+        parameter = module.get_parameter(key).zero_()
+        for piece in pieces:
+            parameter[piece.rows] = source(piece)
+
+
+def initial_weights(settings: TransformerSettings, seed: int) -> WeightSource:
+    """Weights that depend on the seed and the parameter's name alone: each is drawn whole, then cut."""
+
+    @functools.lru_cache(maxsize=3)  # The pieces of query, key and value take turns.
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith(".bias"):
+            return torch.zeros(shape)
+        if name.endswith("_norm.weight"):
+            return torch.ones(shape)
+        std = settings.init_method_std
+        if ".layers." in name and name.endswith((".output.weight", ".down.weight")):
+            std /= (2 * settings.num_layers) ** 0.5  # As in Megatron, for layers that add to the residual stream.
+        digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
+        return torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7]))).mul_(std)
+
+    return lambda piece: draw(piece.name, piece.shape)[piece.box]

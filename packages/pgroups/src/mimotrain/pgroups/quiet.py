@@ -1,0 +1,14 @@
+"""Silences what megatron-core says on import about optional packages that are absent."""
+
+import logging
+import warnings
+
+
+def silence_import_warnings() -> None:
+    """Call before megatron-core is first imported. Other warnings are left alone."""
+    warnings.filterwarnings("ignore", r".*(Transformer Engine|Apex).* not installed", module=r"megatron\.core")
+    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda_home)
+
+
+def _is_not_about_cuda_home(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("No CUDA runtime is found")

@@ -1,0 +1,90 @@
+"""Device and backend start-up."""
+
+import atexit
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state  # noqa: TID251
+
+from .cpu_layer import install_cpu_layer
+from .settings import LayoutError
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among all the ranks of a job."""
+
+    rank: int
+    size: int
+    device: torch.device
+    host_group: dist.ProcessGroup
+    """Every rank, on gloo: messages between hosts need not wait for the device."""
+    timeout: timedelta
+    """How long a rank waits for another."""
+
+    def share[T](self, value: T | None) -> dict[int, T]:
+        """Every rank's value, by rank, without the Nones. Costs one small all-reduce when all are None."""
+        if self.size == 1:
+            return {} if value is None else {0: value}
+        anyone = torch.tensor(int(value is not None))
+        dist.all_reduce(anyone, group=self.host_group)
+        values: list[T | None] = [None] * self.size
+        if anyone:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return {rank: value for rank, value in enumerate(values) if value is not None}
+
+
+def start(timeout: timedelta = timedelta(minutes=30)) -> World:
+    """Joins the job that torchrun describes, or starts one of a single rank. Keeps a backend that is already up.
+
+    Uses CUDA and NCCL where there is a GPU, and otherwise gloo and the CPU layer.
+    """
+    if not dist.is_initialized():
+        _start_backend(timeout)
+    if "nccl" in dist.get_backend():
+        device = torch.device("cuda", torch.cuda.current_device())
+    else:
+        device = torch.device("cpu")
+        install_cpu_layer()
+    # Sequence parallelism gathers into this scratch buffer. It is the only global set; the grid never is.
+    if parallel_state._GLOBAL_MEMORY_BUFFER is None:
+        parallel_state._set_global_memory_buffer()
+    host_group = dist.new_group(backend="gloo", timeout=timeout)
+    return World(dist.get_rank(), dist.get_world_size(), device, host_group, timeout)
+
+
+def use_loopback() -> None:
+    """Keeps the traffic of a job on one machine off the network."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+
+
+def _start_backend(timeout: timedelta) -> None:
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or size == int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        use_loopback()
+    backend = "gloo"
+    if torch.cuda.is_available():
+        backend = "nccl"
+        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if ranks > gpus:
+            raise LayoutError(
+                f"{ranks} ranks on this machine need a GPU each, but it has {gpus}. "
+                f"Run with --nproc {gpus}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout)
+    atexit.register(_stop_backend)
+
+
+def _stop_backend() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

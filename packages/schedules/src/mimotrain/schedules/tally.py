@@ -1,0 +1,45 @@
+"""Adds up what the loss function returns, over micro-batches and ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Tally:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._totals = torch.zeros(2, dtype=torch.float64, device=device)
+        self._reports: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
+        """Keeps everything on the device, so that the host need not wait for it."""
+        pair = self._pair(loss, count)
+        self._totals += pair
+        for name, value in report.items():
+            value = torch.as_tensor(value).flatten()
+            if len(value) not in (1, 2):
+                raise ValueError(f"the loss function's report {name!r} must be a sum, or a sum and a count")
+            self._reports[name].append(self._pair(value[0], value[1] if len(value) == 2 else pair[1]))
+
+    def _pair(self, total: Any, count: Any) -> Tensor:
+        parts = (torch.as_tensor(x).detach().reshape(()) for x in (total, count))
+        return torch.stack([part.to(self._device, torch.float64, non_blocking=True) for part in parts])
+
+    def reduce(self) -> tuple[float, float, dict[str, tuple[float, float]]]:
+        """The summed loss, its count, and each report's sum and count, over all ranks."""
+        totals = torch.cat([self._totals, self._totals.new_tensor([len(self._reports)])])
+        dist.all_reduce(totals)
+        loss, count, any_reports = totals.tolist()
+        reports: dict[str, tuple[float, float]] = {}
+        if any_reports:
+            everyone: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(everyone, {k: torch.stack(v).sum(0).tolist() for k, v in self._reports.items()})
+            for theirs in everyone:
+                for name, (total, weight) in theirs.items():
+                    before = reports.get(name, (0.0, 0.0))
+                    reports[name] = (before[0] + total, before[1] + weight)
+        return loss, count, reports
