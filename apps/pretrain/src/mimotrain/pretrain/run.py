@@ -18,7 +18,7 @@ from mimotrain.pretrain.feed import Feed
 from mimotrain.pretrain.forward import State, StatefulForwardStep
 from mimotrain.pretrain.optimizer import Optimizer
 from mimotrain.pretrain.records import Progress
-from mimotrain.schedules import StepResult, StepRunner, wrap
+from mimotrain.schedules import ParallelModule, StepResult, StepRunner, wrap
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Run:
     train: Feed
     valid: Feed | None
     forward_step: StatefulForwardStep
+    modules: dict[str, ParallelModule]
     runner: StepRunner
     optimizer: Optimizer
     progress: Progress
@@ -71,5 +72,18 @@ def set_up(config: Config, forward_step: StatefulForwardStep, groups: ProcessGro
     runner = StepRunner(modules["language"], {name: modules[name] for name in encoders}, world.device)
     optimizer = Optimizer(config.optimizer, horizon, modules, world.device)
     return Run(
-        config, world, groups, dtype, tokenizer, schedule, horizon, train, valid, forward_step, runner, optimizer, Progress()
+        config,
+        world,
+        groups,
+        dtype,
+        tokenizer,
+        schedule,
+        horizon,
+        train,
+        valid,
+        forward_step,
+        modules,
+        runner,
+        optimizer,
+        Progress(),
     )

@@ -2,7 +2,6 @@ from .build import build_module as build_module
 from .description import ModelDescription as ModelDescription
 from .media import Preprocessor as Preprocessor
 from .names import Piece as Piece
-from .names import pieces_of as pieces_of
 from .settings import ModelError as ModelError
 from .settings import ModelSettings as ModelSettings
 from .weights import fill as fill

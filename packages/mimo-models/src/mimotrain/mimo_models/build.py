@@ -1,11 +1,14 @@
 """Builds this rank's part of a module."""
 
+from typing import Any
+
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .description import ModelDescription
 from .encoder import Encoder
 from .language import LanguageModel
+from .names import pieces_of
 from .weights import fill, initial_weights
 
 
@@ -17,11 +20,15 @@ def build_module(
     device: torch.device,
     dtype: torch.dtype = torch.float32,
     seed: int = 0,
-) -> list[torch.nn.Module]:
-    """This rank's chunks of the module called `name` ("language", or an encoder's name), with initial weights."""
-    chunks = [
+) -> list[Any]:
+    """This rank's chunks of the module called `name` ("language", or an encoder's name), with initial weights.
+
+    Each chunk's `pieces` says, for each of its parameters, which parts of which logical parameters it holds.
+    """
+    chunks: list[Any] = [
         LanguageModel(description, groups, dtype) if name == "language" else Encoder(description, name, groups, dtype)
     ]
     for chunk in chunks:
-        fill(chunk.to(device, dtype), name, initial_weights(chunk.settings, seed))
+        chunk.pieces = pieces_of(chunk, name)
+        fill(chunk.to(device, dtype), initial_weights(chunk.settings, seed))
     return chunks

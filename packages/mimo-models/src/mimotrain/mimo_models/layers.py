@@ -37,6 +37,7 @@ def transformer_config(
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
         "transformer_impl": "local",
+        "cuda_graph_modules": [],  # The default is a value that megatron-core warns about.
         # megatron-core's initial weights depend on the layout; ours are drawn by name.
         "perform_initialization": False,
         # Summed, not averaged: a mean of micro-batch means would change with the layout.

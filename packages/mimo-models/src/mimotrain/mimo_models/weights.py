@@ -3,11 +3,12 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .names import Piece, pieces_of
+from .names import Piece
 from .settings import TransformerSettings
 
 type WeightSource = Callable[[Piece], Tensor]
@@ -15,10 +16,10 @@ type WeightSource = Callable[[Piece], Tensor]
 
 
 @torch.no_grad()
-def fill(module: torch.nn.Module, name: str, source: WeightSource) -> None:
-    """Sets every parameter of the module called `name`. Padding, which no piece covers, becomes zero."""
-    for key, pieces in pieces_of(module, name).items():
-        parameter = module.get_parameter(key).zero_()
+def fill(chunk: Any, source: WeightSource) -> None:
+    """Sets every parameter of a chunk that is not yet wrapped. Padding, which no piece covers, becomes zero."""
+    for key, pieces in chunk.pieces.items():
+        parameter = chunk.get_parameter(key).zero_()
         for piece in pieces:
             parameter[piece.rows] = source(piece)
 

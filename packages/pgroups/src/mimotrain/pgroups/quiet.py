@@ -1,4 +1,4 @@
-"""Silences what megatron-core says on import about optional packages that are absent."""
+"""Silences what megatron-core says on import about absent packages and experimental classes."""
 
 import logging
 import warnings
@@ -6,7 +6,8 @@ import warnings
 
 def silence_import_warnings() -> None:
     """Call before megatron-core is first imported. Other warnings are left alone."""
-    warnings.filterwarnings("ignore", r".*(Transformer Engine|Apex).* not installed", module=r"megatron\.core")
+    for message in (r".*(Transformer Engine|Apex).* not installed", "MimoModelConfig is experimental"):
+        warnings.filterwarnings("ignore", message, module=r"megatron\.core")
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda_home)
 
 

@@ -12,6 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 _preloaded = ["mimotrain.pgroups._preload"]
 
 
@@ -52,7 +55,8 @@ def run_ranks[T](
             for rank, process in enumerate(ranks):
                 if process.exitcode:
                     raise RuntimeError(f"rank {rank} ended with exit code {process.exitcode}")
-            return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
+            # Not with pickle: once megatron-core is imported, it cannot load tensors.
+            return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(size)]
         finally:
             for process in ranks:
                 if process.is_alive():
@@ -63,9 +67,6 @@ def run_ranks[T](
 def _run_rank(
     function: Callable[..., Any], args: Any, rank: int, size: int, backend: str, folder: Path, environ: dict[str, str]
 ) -> None:
-    import torch
-    import torch.distributed as dist
-
     from .world import use_loopback
 
     try:
@@ -77,7 +78,7 @@ def _run_rank(
         if backend == "nccl":
             torch.cuda.set_device(rank)
         dist.init_process_group(backend, store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
+        torch.save(function(*args), folder / f"{rank}.result")
         dist.barrier()
     except BaseException as error:
         failed_at = time.time_ns()

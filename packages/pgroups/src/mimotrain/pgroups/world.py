@@ -5,6 +5,7 @@ import os
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,7 @@ def start(timeout: timedelta = timedelta(minutes=30)) -> World:
     # Sequence parallelism gathers into this scratch buffer. It is the only global set; the grid never is.
     if parallel_state._GLOBAL_MEMORY_BUFFER is None:
         parallel_state._set_global_memory_buffer()
-    host_group = dist.new_group(backend="gloo", timeout=timeout)
+    host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
     return World(dist.get_rank(), dist.get_world_size(), device, host_group, timeout)
 
 

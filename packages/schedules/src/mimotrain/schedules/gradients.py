@@ -9,7 +9,9 @@ import torch.distributed as dist
 from .shards import Shard
 
 
-def norms(shards: Mapping[str, Sequence[Shard]], of: Literal["weight", "grad"], device: torch.device) -> dict[str, float]:
+def norms(
+    shards: Mapping[str, Sequence[Shard]], of: Literal["weight", "grad"], device: torch.device
+) -> dict[str, float]:
     """Each module's L2 norm, the same on every rank. All ranks list all modules, those they do not hold too."""
     squares = torch.zeros(len(shards), dtype=torch.float64, device=device)
     for index, held in enumerate(shards.values()):

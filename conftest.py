@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+from mimotrain.pgroups.testing import preload
+
+preload("mimotrain.pretrain.loop", "transformers.models.llava.modeling_llava", "pytest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache, without hiding the models that they have downloaded."""
+    os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,16 @@
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())
+
+
+def test_the_bundle_holds_every_member_and_needs_what_they_need():
+    members = [path.parent for path in (*ROOT.glob("packages/*/pyproject.toml"), *ROOT.glob("apps/*/pyproject.toml"))]
+    needed = {d for member in members for d in project(member)["project"]["dependencies"]}
+    assert set(project(ROOT)["project"]["dependencies"]) == {d for d in needed if not d.startswith("mimotrain-")}
+    bundled = project(ROOT)["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
+    assert {ROOT / path for path in bundled} == {member / "src/mimotrain" for member in members}
