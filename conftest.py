@@ -5,7 +5,12 @@ import torch
 
 from mimotrain.pgroups.testing import preload
 
-preload("mimotrain.pretrain.loop", "transformers.models.llava.modeling_llava", "pytest")
+preload(
+    "mimotrain.pretrain.loop",
+    "transformers.models.clip.image_processing_pil_clip",
+    "transformers.models.llava.modeling_llava",
+    "pytest",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from megatron.core.activations import quick_gelu
 from megatron.core.models.vision.multimodal_projector import MultimodalProjector
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
@@ -16,7 +15,13 @@ from .description import ModelDescription
 from .layers import LINEARS, attention_parts, layer_spec, mlp_parts, transformer_config
 from .vision import VisionStem
 
-_ACTIVATIONS = {"clip": quick_gelu, "siglip": partial(F.gelu, approximate="tanh")}
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    # megatron-core's is compiled, which on a CPU takes a C++ compiler.
+    return x * torch.sigmoid(1.702 * x)
+
+
+_ACTIVATIONS = {"clip": _quick_gelu, "siglip": partial(F.gelu, approximate="tanh")}
 
 
 class Encoder(torch.nn.Module):

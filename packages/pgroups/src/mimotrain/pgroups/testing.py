@@ -1,5 +1,6 @@
 """Runs a function on real ranks, for tests and examples."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -69,6 +70,7 @@ def _run_rank(
 ) -> None:
     from .world import use_loopback
 
+    gc.freeze()  # Or the first collection would copy every page shared with the server.
     try:
         os.environ.clear()
         os.environ.update(environ)
