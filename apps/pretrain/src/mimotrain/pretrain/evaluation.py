@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import batched, pairwise, takewhile
+from itertools import batched, pairwise
 
 from torch import Tensor
 
@@ -44,9 +44,7 @@ def evaluate(run: Run, feed: Feed) -> EvalRecord:
             for sample_id, expected, chosen in _answers(batch, choices):
                 verdicts[expected == chosen] += 1
                 if sample_id < _EXAMPLES and (turns := feed.corpus.turns(sample_id)):
-                    # What follows the end of the first turn answers a later question.
-                    first = takewhile(lambda token: token != run.tokenizer.eos_token_id, chosen)
-                    answer = str(run.tokenizer.decode(list(first), skip_special_tokens=True))
+                    answer = _greedy_answer(run, expected, chosen)
                     examples[sample_id] = Example(feed.corpus.name_of(sample_id), *turns, answer)
 
     everyone = run.world.share((verdicts, examples)).values()
@@ -61,6 +59,17 @@ def evaluate(run: Run, feed: Feed) -> EvalRecord:
         bad_records=tuple(bad.values()),
         metrics=means,
     )
+
+
+def _greedy_answer(run: Run, expected: list[int], chosen: list[int]) -> str:
+    """What the model would write, up to its first mistake: later choices follow the true tokens, not its own."""
+    tokens: list[int] = []
+    for right, token in zip(expected, chosen, strict=True):
+        tokens.append(token)
+        if token != right or token == run.tokenizer.eos_token_id:
+            break
+    text = str(run.tokenizer.decode(tokens, skip_special_tokens=True))
+    return text if tokens[-1] in (expected[len(tokens) - 1], run.tokenizer.eos_token_id) else f"{text}..."
 
 
 def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, list[int], list[int]]]:

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from mimotrain.data_collate import MicroBatch
+from mimotrain.pgroups import training_device
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.records import Progress
 from mimotrain.schedules import LossFunction, Stage
@@ -39,10 +39,9 @@ type ForwardStep = Callable[[Iterator[MicroBatch], Stage], tuple[Any, LossFuncti
 
 def get_batch(data_iterator: Iterator[MicroBatch]) -> MicroBatch:
     """The next micro-batch, with its [1, T] tensors on the training device. Sizes and ids stay on the host."""
-    batch = next(data_iterator).copy()
-    if dist.is_initialized() and "nccl" in dist.get_backend():
-        for key in ("input_ids", "position_ids", "labels", "loss_mask"):
-            batch[key] = batch[key].cuda(non_blocking=True)
+    batch, device = next(data_iterator).copy(), training_device()
+    for key in ("input_ids", "position_ids", "labels", "loss_mask"):
+        batch[key] = batch[key].to(device, non_blocking=True)
     return batch
 
 

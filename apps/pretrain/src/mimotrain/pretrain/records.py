@@ -58,7 +58,7 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Example:
-    """A held-out sample, and the model's first choice at each of its targets."""
+    """A held-out sample, and the model's answer as far as its first mistake."""
 
     record: str
     prompt: str

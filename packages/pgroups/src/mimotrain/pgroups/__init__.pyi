@@ -6,3 +6,4 @@ from .settings import LayoutError as LayoutError
 from .settings import ParallelSettings as ParallelSettings
 from .world import World as World
 from .world import start as start
+from .world import training_device as training_device

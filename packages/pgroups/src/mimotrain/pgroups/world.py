@@ -46,16 +46,23 @@ def start(timeout: timedelta = timedelta(minutes=30)) -> World:
     """
     if not dist.is_initialized():
         _start_backend(timeout)
-    if "nccl" in dist.get_backend():
-        device = torch.device("cuda", torch.cuda.current_device())
-    else:
-        device = torch.device("cpu")
+    elif training_device() == torch.device("cuda", 0):  # The caller may have left every rank on the first GPU.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    device = training_device()
+    if device.type == "cpu":
         install_cpu_layer()
     # Sequence parallelism gathers into this scratch buffer. It is the only global set; the grid never is.
     if parallel_state._GLOBAL_MEMORY_BUFFER is None:
         parallel_state._set_global_memory_buffer()
     host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
     return World(dist.get_rank(), dist.get_world_size(), device, host_group, timeout)
+
+
+def training_device() -> torch.device:
+    """This rank's GPU if the job runs on NCCL, and otherwise the CPU."""
+    if dist.is_initialized() and "nccl" in dist.get_backend_config() and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def use_loopback() -> None:
