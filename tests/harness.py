@@ -139,7 +139,7 @@ def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=
 def assert_same(actual, expected):
     """The promise: losses, norms, evaluation and raw gradients follow the reference."""
     assert [s.sample_ids for s in actual.steps] == [s.sample_ids for s in expected.steps]
-    for key in ("loss", "grad_norm", "lr", "target_tokens"):
+    for key in ("loss", "grad_norm", "params_norm", "lr", "target_tokens"):
         ours, theirs = ([getattr(step, key) for step in outcome.steps] for outcome in (actual, expected))
         assert ours == pytest.approx(theirs, rel=TOLERANCE), key
     for ours, theirs in zip(actual.evaluations, expected.evaluations, strict=True):

@@ -22,7 +22,7 @@ class Evaluation(Hook):
 
     def after_step(self, record: StepRecord) -> None:
         run, interval = self._run, self._run.config.train.eval_interval
-        if run.valid and (record.step == run.horizon.train_iters or (interval and record.step % interval == 0)):
+        if run.valid and (record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)):
             result = evaluate(run, run.valid)
             for listener in self._listeners:
                 listener.after_evaluation(result)
@@ -34,7 +34,9 @@ def evaluate(run: Run, feed: Feed) -> EvalRecord:
     verdicts: Counter[bool] = Counter()
     examples: dict[int, Example] = {}
     bad: dict[int, str] = {}
-    for step in feed.steps(batched(range(len(feed.corpus)), run.schedule.batch_size(run.progress.consumed_samples))):
+    for step in feed.steps(
+        batched(range(len(feed.corpus)), run.plan.schedule.batch_size(run.progress.consumed_samples))
+    ):
         result = run.run_micro_batches(step.micro_batches, training=False)
         for name, (total, count) in {**result.reports, "loss": (result.loss_sum, result.targets)}.items():
             sums.update({name: total})

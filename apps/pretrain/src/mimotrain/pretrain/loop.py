@@ -53,8 +53,8 @@ def training_steps(run: Run) -> Iterator[StepRecord]:
 
 def _samples_by_step(run: Run) -> Iterator[list[int]]:
     consumed = run.progress.consumed_samples
-    while consumed < run.horizon.train_samples:
-        size = run.schedule.batch_size(consumed)
+    while consumed < run.plan.horizon.train_samples:
+        size = run.plan.schedule.batch_size(consumed)
         yield sample_ids(run.config.seed, len(run.train.corpus), consumed, size)
         consumed += size
 
@@ -72,13 +72,14 @@ def _train_step(run: Run, data: StepData, started: float) -> StepRecord:
         **vars(run.progress),
         loss=result.loss_sum / result.targets if result.targets else None,
         grad_norm=grad_norm,
+        params_norm=run.optimizer.parameter_norm(),
         lr=lr,
         global_batch_size=size,
         real_tokens=data.real_tokens,
         target_tokens=round(result.targets),
         skipped=not result.targets,
         step_time_s=time.perf_counter() - started,
-        last=run.progress.step == run.horizon.train_iters,
+        last=run.progress.step == run.plan.horizon.train_iters,
         sample_ids=tuple(data.sample_ids),
         bad_records=tuple(data.skipped.values()),
         metrics={name: total / count for name, (total, count) in result.reports.items() if count},

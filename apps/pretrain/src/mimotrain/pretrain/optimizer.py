@@ -8,17 +8,23 @@ import torch
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from mimotrain.pretrain.config import Horizon, OptimizerSettings
+from mimotrain.pretrain.config import Config, Horizon, OptimizerSettings
 from mimotrain.schedules import ParallelModule, norms, scale_gradients, shards_of
 
 
 class Optimizer:
     def __init__(
-        self, settings: OptimizerSettings, horizon: Horizon, modules: Mapping[str, ParallelModule], device: torch.device
+        self, config: Config, horizon: Horizon, modules: Mapping[str, ParallelModule], device: torch.device
     ) -> None:
-        self._settings, self._device = settings, device
-        self._optimizers = [_megatron_optimizer(settings, module) for module in modules.values() if module.trainable]
-        self.shards = {name: shards_of(module) for name, module in modules.items()}
+        settings = self._settings = config.optimizer
+        self._device = device
+        optimizers = {name: _megatron_optimizer(settings, m) for name, m in modules.items() if m.trainable}
+        self._optimizers = list(optimizers.values())
+        self.shards = {
+            name: shards_of(modules[name], optimizers.get(name)) if name in modules else []
+            for name in ("language", *config.model.encoders)
+        }
+        """Every module is listed on every rank."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._scheduler = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
@@ -40,6 +46,9 @@ class Optimizer:
     def lr(self) -> float:
         """The rate that the next update applies."""
         return self._scheduler.get_lr({})
+
+    def parameter_norm(self) -> float:
+        return math.hypot(*norms(self.shards, "weight", self._device).values())
 
     def advance(self, samples: int) -> None:
         self._scheduler.step(samples)
@@ -71,11 +80,12 @@ def _megatron_optimizer(settings: OptimizerSettings, module: ParallelModule) -> 
         adam_eps=settings.adam_eps,
         bf16=model_config.bf16,
         params_dtype=model_config.params_dtype,
+        use_distributed_optimizer=module.chunks[0].ddp_config.use_distributed_optimizer,
     )
     return get_megatron_optimizer(
         config,
         module.chunks,
-        use_gloo_process_groups=False,
+        use_gloo_process_groups=config.use_distributed_optimizer,
         pg_collection=module.groups,
         param_group_process_group=module.groups.tp,
     )

@@ -37,6 +37,8 @@ class StepRecord:
     """Per target token. None for a step without targets."""
     grad_norm: float
     """Over all modules, before clipping."""
+    params_norm: float
+    """Over all modules, frozen ones too, after the update."""
     lr: float
     global_batch_size: int
     consumed_samples: int

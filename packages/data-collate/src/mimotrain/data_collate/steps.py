@@ -24,6 +24,8 @@ class Share:
     micro_batch_size: int = 1
     pad_multiple: int = 1
     """What the length of every row must be a multiple of."""
+    count_multiple: int = 1
+    """What the number of micro-batches must be a multiple of. Empty ones make it up."""
     decode: frozenset[str] = frozenset()
     """The encoders whose media this rank decodes ahead, and reports failures for."""
 
@@ -79,7 +81,8 @@ class _StepDecoder(Dataset[_Decoded]):
 
     def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
         step = _Decoded(sample_ids, [], {})
-        for ids in arrange(sample_ids, self.share.replicas, self.share.micro_batch_size)[self.share.replica]:
+        mine = arrange(sample_ids, self.share.replicas, self.share.micro_batch_size)[self.share.replica]
+        for ids in mine + [[]] * (-len(mine) % self.share.count_multiple):
             inputs, failed = decode_media(self.corpus, ids, self.share.decode)
             step.micro_batches.append((ids, inputs))
             step.failed.update(failed)

@@ -1,15 +1,20 @@
 """Attention on torch's fused kernels, for packed rows and for batches of equal length."""
 
 import contextlib
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 
+from .context import own_spans, whole_row
 from .packing import batches_of
 
 
@@ -23,6 +28,7 @@ class FusedAttention(torch.nn.Module):
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection, **unused: Any) -> None:
         super().__init__()
         self.dropout = config.attention_dropout
+        self.cp = pg_collection.cp
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor | None, **unused: Any) -> Tensor:
         dropout = self.dropout if self.training else 0.0
@@ -33,7 +39,8 @@ class FusedAttention(torch.nn.Module):
                 output = _attend(query, key, value, dropout).transpose(0, 1)
             else:
                 query, key, value = (x.squeeze(1) for x in (query, key, value))
-                output = _attend_packed(query, key, value, tuple(cu_seqlens.tolist()), dropout).unsqueeze(1)
+                attend = _attend_packed if self.cp.size() == 1 else partial(_attend_across_ranks, cp=self.cp)
+                output = attend(query, key, value, tuple(cu_seqlens.tolist()), dropout).unsqueeze(1)
         return output.flatten(2)
 
 
@@ -52,3 +59,20 @@ def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int,
         for q, k, v in zip(plan.split(query), plan.split(key), plan.split(value), strict=True)
     ]
     return plan.join(outputs)
+
+
+def _attend_across_ranks(
+    query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float, cp: dist.ProcessGroup
+) -> Tensor:
+    """Gathers the whole row's keys and values, which unlike an exchange of heads works for any head count."""
+    samples = whole_row(torch.stack([key, value], dim=1), cp).split([end - start for start, end in pairwise(bounds)])
+    spans = list(own_spans(bounds, cp))
+    outputs = []
+    for queries, (sample, start, end) in zip(query.split([end - start for _, start, end in spans]), spans, strict=True):
+        past = samples[sample][None, :end]
+        if start:
+            # Kernels that take this mask want as many key heads as query heads.
+            past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
+        mask = {"attn_mask": causal_lower_right(end - start, end)} if start else {"is_causal": True}
+        outputs.append(_attend(queries[None], past[:, :, 0], past[:, :, 1], dropout, **mask)[0])
+    return torch.cat(outputs)

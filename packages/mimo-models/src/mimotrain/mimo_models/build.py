@@ -8,6 +8,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from .description import ModelDescription
 from .encoder import Encoder
 from .language import LanguageModel
+from .layers import BuildOptions
 from .names import pieces_of
 from .weights import fill, initial_weights
 
@@ -18,17 +19,19 @@ def build_module(
     groups: ProcessGroupCollection,
     *,
     device: torch.device,
-    dtype: torch.dtype = torch.float32,
     seed: int = 0,
+    options: BuildOptions = BuildOptions(),  # noqa: B008
 ) -> list[Any]:
     """This rank's chunks of the module called `name` ("language", or an encoder's name), with initial weights.
 
     Each chunk's `pieces` says, for each of its parameters, which parts of which logical parameters it holds.
     """
-    chunks: list[Any] = [
-        LanguageModel(description, groups, dtype) if name == "language" else Encoder(description, name, groups, dtype)
-    ]
+    chunks: list[Any]
+    if name == "language":
+        chunks = [LanguageModel(description, groups, options, index) for index in range(options.chunks)]
+    else:
+        chunks = [Encoder(description, name, groups, options)]
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
-        fill(chunk.to(device, dtype), initial_weights(chunk.settings, seed))
+        fill(chunk.to(device, options.dtype), initial_weights(chunk.settings, seed))
     return chunks

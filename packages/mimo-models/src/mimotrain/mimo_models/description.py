@@ -34,3 +34,9 @@ class ModelDescription:
     def padded_vocab_size(self, tp: int) -> int:
         multiple = self.settings.language.make_vocab_size_divisible_by * tp
         return math.ceil(self.vocab_size / multiple) * multiple
+
+
+def layers_by_stage(layers: int, stages: int) -> list[int]:
+    """Spare layers go to the middle first, since the first stage also embeds and the last computes the loss."""
+    spare = [*range(1, stages - 1), 0][: layers % stages]
+    return [layers // stages + (stage in spare) for stage in range(stages)]

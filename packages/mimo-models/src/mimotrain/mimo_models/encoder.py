@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from torch import Tensor
 
 from .description import ModelDescription
-from .layers import LINEARS, attention_parts, layer_spec, mlp_parts, transformer_config
+from .layers import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
 from .vision import VisionStem
 
 
@@ -28,13 +28,13 @@ class Encoder(torch.nn.Module):
     """Media items in, one row of the language model's width per placeholder out."""
 
     def __init__(
-        self, description: ModelDescription, name: str, groups: ProcessGroupCollection, dtype: torch.dtype
+        self, description: ModelDescription, name: str, groups: ProcessGroupCollection, options: BuildOptions
     ) -> None:
         super().__init__()
         self.settings = settings = description.settings.encoders[name]
         self.pg_collection = groups
         self.config = transformer_config(
-            settings, groups, dtype, num_layers=settings.used_layers, activation_func=_ACTIVATIONS[settings.type]
+            settings, groups, options, num_layers=settings.used_layers, activation_func=_ACTIVATIONS[settings.type]
         )
         self.stem = VisionStem(settings, self.config)
         layers = TransformerBlockSubmodules([layer_spec(**attention_parts(), **mlp_parts())] * settings.used_layers)
@@ -42,7 +42,7 @@ class Encoder(torch.nn.Module):
         self.requires_grad_(not settings.frozen)
 
         width = description.settings.language.hidden_size
-        config = transformer_config(settings, groups, dtype, num_layers=1, hidden_size=width, ffn_hidden_size=width)
+        config = transformer_config(settings, groups, options, num_layers=1, hidden_size=width, ffn_hidden_size=width)
         kind = "affine" if settings.projector.type == "linear" else "mlp"
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
             self.projector = MultimodalProjector(config, LINEARS, kind, settings.hidden_size, pg_collection=groups)
@@ -51,6 +51,10 @@ class Encoder(torch.nn.Module):
     def block_of(self, layer: int) -> int:
         """The block of the whole encoder that this stage's `layer` is."""
         return layer
+
+    def blank_inputs(self) -> tuple[dict[str, Tensor], list[int]]:
+        """Arguments for one item of no content."""
+        return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}, [1]
 
     def forward(self, inputs: Mapping[str, Tensor], lengths: list[int]) -> Tensor:
         """Returns [sum(lengths), width], item by item."""

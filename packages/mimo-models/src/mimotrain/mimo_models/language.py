@@ -7,42 +7,54 @@ import torch.nn.functional as F
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    scatter_to_sequence_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from .description import ModelDescription
+from .context import own_part
+from .description import ModelDescription, layers_by_stage
 from .head import Head
-from .layers import Norm, attention_parts, layer_spec, mlp_parts, transformer_config
+from .layers import BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
+from .settings import LanguageSettings
 
 
 class LanguageModel(HybridModel):
     """One pipeline stage of a Llama-style model."""
 
-    def __init__(self, description: ModelDescription, groups: ProcessGroupCollection, dtype: torch.dtype) -> None:
+    def __init__(
+        self, description: ModelDescription, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
+    ) -> None:
         settings = description.settings.language
-        config = transformer_config(
-            settings,
-            groups,
-            dtype,
-            num_layers=2 * settings.num_layers,  # HybridModel counts attention and MLP as a layer each.
-            normalization="RMSNorm",
-            gated_linear_unit=True,
-            activation_func=F.silu,
-            add_bias_linear=False,
-        )
+        stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
+        block = "*E" if settings.num_experts else "*-"
         layers = HybridStackSubmodules(
-            attention_layer=layer_spec(**attention_parts()), mlp_layer=layer_spec(**mlp_parts()), final_norm=Norm
+            attention_layer=layer_spec(**attention_parts()),
+            mlp_layer=layer_spec(**mlp_parts()),
+            moe_layer=layer_spec(**mlp_parts(experts=True)),
+            final_norm=Norm,
         )
         super().__init__(
-            config,
+            _config(settings, groups, options),
             ModuleSpec(HybridStack, submodules=layers),
             vocab_size=description.padded_vocab_size(groups.tp.size()),
             max_sequence_length=description.seq_length,
-            hybrid_layer_pattern="*-" * settings.num_layers,
+            hybrid_layer_pattern="|".join(block * count for count in layers_by_stage(settings.num_layers, stages)),
+            pre_process=stage == 0,
+            post_process=stage == stages - 1,
             share_embeddings_and_output_weights=description.tied_embeddings,
             scatter_embedding_sequence_parallel=False,
             pg_collection=groups,
+            vp_stage=chunk if options.chunks > 1 else None,
         )
+        if self.post_process:
+            # Targets are picked from the gathered row, so the layer itself has nothing left to gather.
+            self.output_layer.sequence_parallel = False
+            self.output_layer.allreduce_dgrad = groups.tp.size() > 1
         self.settings = settings
         self.real_vocab_size = description.vocab_size
         if self.pre_process:
@@ -68,26 +80,77 @@ class LanguageModel(HybridModel):
     ) -> Tensor:
         """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
 
-        `media` holds pairs of positions in the row and the features that go there.
+        `media` holds pairs of positions in the row and the features that go there. Arguments and results are whole
+        rows under every layout. A stage before the last returns its share of the hidden states.
         """
         self.first_choices = None
-        hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
-        for positions, features in media:
-            hidden = hidden.index_copy(0, positions, features.unsqueeze(1))
-        self.frequencies = self.frequencies.to(position_ids.device)
-        angles = torch.outer(position_ids[0].float(), self.frequencies).repeat(1, 2)
-        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=angles[:, None, None])
+        tp, cp = self.pg_collection.tp, self.pg_collection.cp
+        hidden = None
+        if self.pre_process:
+            hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
+            for positions, features in media:
+                hidden = hidden.index_copy(0, positions, features.unsqueeze(1))
+            hidden = own_part(hidden, cp)
+            if self.config.sequence_parallel:
+                hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
 
+        self.frequencies = self.frequencies.to(position_ids.device)
+        angles = torch.outer(own_part(position_ids[0], cp).float(), self.frequencies).repeat(1, 2)
+        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=angles[:, None, None])
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
+        return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
+
+    def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
+        cp = self.pg_collection.cp
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         head = Head(self.output_layer, weight, self.real_vocab_size, self.pg_collection.tp)
-        hidden = hidden.squeeze(1)
-        if labels is None:
-            return head.logits(hidden).unsqueeze(0)
-        targets = (torch.ones_like(labels) if loss_mask is None else loss_mask)[0].nonzero().squeeze(1)
-        losses, choices = head.losses(hidden.index_select(0, targets), labels[0, targets], choose=not self.training)
+        places = own_part(torch.arange(length, device=hidden.device), cp)
 
         def in_row(values: Tensor) -> Tensor:
-            return values.new_zeros(labels.size(1)).index_copy(0, targets, values).unsqueeze(0)
+            row = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
+            # Each rank fills in its own tokens, and gets the gradient of those alone.
+            return reduce_from_tensor_model_parallel_region(row, group=cp).unsqueeze(0)
 
+        if labels is None:
+            return in_row(head.logits(hidden))
+        if loss_mask is not None:
+            targets = own_part(loss_mask[0], cp).nonzero().squeeze(1)
+            hidden, places = hidden.index_select(0, targets), places[targets]
+        losses, choices = head.losses(hidden, labels[0, places], choose=not self.training)
         self.first_choices = None if choices is None else in_row(choices)
         return in_row(losses)
+
+
+def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions) -> TransformerConfig:
+    experts = {
+        "num_moe_experts": settings.num_experts,
+        "moe_ffn_hidden_size": settings.ffn_size,
+        "moe_router_topk": settings.moe_router_topk,
+        # A softmax over a single chosen expert would give the router no gradient.
+        "moe_router_pre_softmax": settings.moe_router_topk == 1,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "aux_loss" if settings.moe_aux_loss_coeff else "none",
+        "moe_aux_loss_coeff": settings.moe_aux_loss_coeff,
+        "moe_grouped_gemm": False,
+    }
+    return transformer_config(
+        settings,
+        groups,
+        options,
+        num_layers=2 * settings.num_layers,  # HybridModel counts attention and MLP as a layer each.
+        is_hybrid_model=True,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        pipeline_model_parallel_size=groups.pp.size(),
+        virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
+        context_parallel_size=groups.cp.size(),
+        linear_cp_layout="zigzag",
+        expert_model_parallel_size=groups.ep.size(),
+        sequence_parallel=options.sequence_parallel,
+        **(experts if settings.num_experts else {}),
+    )

@@ -1,7 +1,8 @@
 """The megatron-core configs and layer specs that every module shares."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -11,6 +12,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
@@ -20,9 +23,22 @@ from .settings import TransformerSettings
 LINEARS = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
 
 
+@dataclass(frozen=True)
+class BuildOptions:
+    """How modules run, beyond what their process groups say."""
+
+    dtype: torch.dtype = torch.float32
+    chunks: int = 1
+    """Of the language model, per pipeline stage."""
+    sequence_parallel: bool = False
+    """For the language model."""
+    recompute: Literal["selective", "full"] | None = None
+
+
 def transformer_config(
-    settings: TransformerSettings, groups: ProcessGroupCollection, dtype: torch.dtype, **specific: Any
+    settings: TransformerSettings, groups: ProcessGroupCollection, options: BuildOptions, **specific: Any
 ) -> TransformerConfig:
+    dtype, whole_layers = options.dtype, options.recompute == "full"
     common = {
         "hidden_size": settings.hidden_size,
         "ffn_hidden_size": settings.ffn_size,
@@ -36,6 +52,9 @@ def transformer_config(
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
+        "recompute_granularity": options.recompute,
+        "recompute_method": "uniform" if whole_layers else None,
+        "recompute_num_layers": 1 if whole_layers else None,
         "transformer_impl": "local",
         "cuda_graph_modules": [],  # The default is a value that megatron-core warns about.
         # megatron-core's initial weights depend on the layout; ours are drawn by name.
@@ -69,9 +88,11 @@ def attention_parts() -> dict[str, Any]:
     return {"input_layernorm": Norm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
 
 
-def mlp_parts() -> dict[str, Any]:
+def mlp_parts(experts: bool = False) -> dict[str, Any]:
     """The second half of a block."""
     mlp = partial(_dense_mlp, submodules=LINEARS)
+    if experts:
+        mlp = partial(MoELayer, submodules=MoESubmodules(experts=partial(SequentialMLP, submodules=LINEARS)))
     return {"pre_mlp_layernorm": Norm, "mlp": mlp, "mlp_bda": get_bias_dropout_add}
 
 

@@ -51,6 +51,9 @@ def pieces_of(module: Any, prefix: str) -> dict[str, list[Piece]]:
 def _logical_name(module: Any, name: str) -> str:
     if name == "output_layer.weight" and module.share_embeddings_and_output_weights:
         return "embedding.weight"
+    if expert := re.search(r"\.experts\.local_experts\.(\d+)", name):
+        indices = module.get_submodule(name[: expert.start()]).local_expert_indices
+        name = name.replace(expert[0], f".experts.{indices[int(expert[1])]}")
     if layer := re.match(r"decoder\.layers\.(\d+)\.", name):
         name = f"layers.{module.block_of(int(layer[1]))}.{name[layer.end() :]}"
     for pattern, replacement in _RENAMES:
@@ -59,7 +62,7 @@ def _logical_name(module: Any, name: str) -> str:
 
 
 def _pieces(module: Any, name: str, parameter: Tensor) -> Iterator[Piece]:
-    group = module.pg_collection.tp
+    group = module.pg_collection.expt_tp if ".experts." in name else module.pg_collection.tp
     split = getattr(parameter, "tensor_model_parallel", False)
     axis = parameter.partition_dim if split else 0  # type: ignore[attr-defined]
     rank, ranks = (group.rank(), group.size()) if split else (0, 1)

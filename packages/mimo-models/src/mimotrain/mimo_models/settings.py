@@ -69,6 +69,12 @@ class LanguageSettings(TransformerSettings):
     """Each rank's share of the embedding is padded to a multiple of this. Padding never affects a result."""
     share_embeddings_and_output_weights: bool = True
     """Use the embedding as the output layer."""
+    num_experts: Annotated[int, Field(ge=2)] | None = None
+    """Replaces each MLP with this many experts, each of ffn_hidden_size."""
+    moe_router_topk: PositiveInt = 2
+    """Experts that each token visits."""
+    moe_aux_loss_coeff: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the load-balancing loss. It is taken per micro-batch, so above 0 the result depends on the layout."""
 
     @property
     def head_size(self) -> int:
@@ -79,11 +85,15 @@ class LanguageSettings(TransformerSettings):
         return self.num_query_groups or self.num_attention_heads
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_shapes(self) -> Self:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError(
                 f"num_attention_heads {self.num_attention_heads} is not a multiple of num_query_groups {self.kv_heads}"
             )
+        if not self.num_experts and (self.moe_router_topk != 2 or self.moe_aux_loss_coeff):
+            raise ValueError("moe_router_topk and moe_aux_loss_coeff do nothing without num_experts")
+        if self.num_experts and self.moe_router_topk > self.num_experts:
+            raise ValueError(f"moe_router_topk {self.moe_router_topk} is more than num_experts {self.num_experts}")
         if self.head_size % 2:
             raise ValueError(
                 f"rotary embeddings need an even head size, but it is {self.head_size}. "
@@ -148,6 +158,16 @@ class ModelSettings(_Settings):
     """The language model."""
     encoders: dict[str, EncoderSettings] = {}
     """Encoders, under names of your choice. None gives a text model."""
+
+    def split_sizes(self, name: str) -> dict[str, int]:
+        """The sizes that tensor parallelism splits in the module called `name`, by their keys."""
+        module: TransformerSettings = self.language if name == "language" else self.encoders[name]
+        key = "model.language" if name == "language" else f"model.encoders.{name}"
+        sizes = {f"{key}.num_attention_heads": module.num_attention_heads, f"{key}.ffn_hidden_size": module.ffn_size}
+        sizes[f"{key}'s key and value width"] = 2 * module.kv_heads * module.head_size
+        if name != "language":
+            sizes[f"{key}.projector's width, model.language.hidden_size"] = self.language.hidden_size
+        return sizes
 
     @model_validator(mode="after")
     def _check_modules(self) -> Self:

@@ -1,14 +1,52 @@
 """Builds megatron-core's `ProcessGroupCollection` from a grid."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from .grid import GROUP_NAMES, Grid
+from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
+from .settings import ParallelSettings
 from .world import World
 
+_OPTIMIZER_GROUPS = (
+    "intra_dp_cp",
+    "intra_expt_dp",
+    "intra_dist_opt",
+    "inter_dist_opt",
+    "intra_dp_cp_gloo",
+    "intra_expt_dp_gloo",
+)
 
-def create_groups(world: World, grid: Grid) -> ProcessGroupCollection:
-    groups = {
-        name: dist.new_subgroups_by_enumeration(grid.groups(name), timeout=world.timeout)[0] for name in GROUP_NAMES
-    }
-    return ProcessGroupCollection(**groups, embd=None, pos_embd=None, gtp_remat=None, expt_gtp_remat=None)
+
+def create_groups(
+    world: World, grid: Grid, settings: ParallelSettings | None = None, given: Mapping[str, Any] | None = None
+) -> ProcessGroupCollection:
+    """The groups of `grid` that `settings` need, apart from those `given`.
+
+    Every rank of the job must call this, with the same grids in the same order. Where this rank is in no group of a
+    kind, the collection holds None.
+    """
+    names = [*DENSE_GROUPS, *EXPERT_GROUPS, "embd", "pos_embd"]
+    if settings and settings.data_parallel in ("distributed_optimizer", "megatron_fsdp"):
+        names += _OPTIMIZER_GROUPS
+    if settings and settings.create_all_gather_group:
+        names += ["dp_cp_ag", "expt_dp_ag"]
+
+    def create(members: list[list[int]], backend: str | None = None) -> Any:
+        return dist.new_subgroups_by_enumeration(members, timeout=world.timeout, backend=backend)[0]
+
+    # Groups of one rank exchange nothing, so one serves for all of them.
+    alone = create([[rank] for rank in grid.ranks])
+    groups = {"gtp_remat": None, "expt_gtp_remat": None, **(given or {})}
+    for name in names:
+        if name not in groups:
+            members = grid.groups(name)
+            if name.endswith("_gloo"):
+                groups[name] = create(members, "gloo")
+            elif len(members[0]) == 1:
+                groups[name] = alone if [world.rank] in members else None
+            else:
+                groups[name] = create(members)
+    return ProcessGroupCollection(**groups)

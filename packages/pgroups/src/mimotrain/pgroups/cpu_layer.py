@@ -23,7 +23,6 @@ _NAMES_IN_MODULES: dict[str, dict[str, object]] = {
         "_set_cuda_rng_state": cpu_view.set_rng_state,
     },
     "distributed.torch_fully_sharded_data_parallel": {"DeviceMesh": cpu_view.CpuDeviceMesh},
-    "distributed.fsdp.mcore_adapter_v1": {"DeviceMesh": cpu_view.CpuDeviceMesh},
 }
 
 

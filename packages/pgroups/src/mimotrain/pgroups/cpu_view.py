@@ -72,6 +72,15 @@ def _all_to_all_single(
     return dist.all_to_all_single(output, input, as_list(output_split_sizes), as_list(input_split_sizes), **kw)
 
 
+def _all_gather(outputs: list[torch.Tensor], input: torch.Tensor, group: Any = None, **kw: Any) -> Any:
+    if all(output.shape == input.shape for output in outputs):
+        return dist.all_gather(outputs, input, group, **kw)
+    # NCCL gathers tensors of different sizes, as experts under tensor parallelism need. gloo does not.
+    outputs[group.rank()].copy_(input)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
 def get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.get_rng_state()
 
@@ -89,7 +98,7 @@ class CpuDeviceMesh:
 
 
 _STREAM = _Idle()
-dist_view = _View(dist, all_to_all_single=_all_to_all_single)
+dist_view = _View(dist, all_gather=_all_gather, all_to_all_single=_all_to_all_single)
 torch_view = _View(
     torch,
     device=_DeviceType("device", (), {}),

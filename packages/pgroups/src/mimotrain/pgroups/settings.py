@@ -1,13 +1,79 @@
 """The `parallel` section of a config."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
+
+AXES = ("tp", "cp", "ep", "dp", "pp")
+DEFAULT_ORDER = "tp-cp-ep-dp-pp"
+DP_LAST_ORDER = "tp-cp-ep-pp-dp"
+
+DataParallel = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_fsdp"]
 
 
 class LayoutError(ValueError):
     """A layout that cannot run."""
 
 
-class ParallelSettings(BaseModel):
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class LanguageLayout(_Settings):
+    """How the language model is split."""
+
+    tp: PositiveInt = 1
+    """Tensor-parallel ranks, which split each layer."""
+    pp: PositiveInt = 1
+    """Pipeline stages. They need not divide the layers evenly."""
+    vpp: PositiveInt = 1
+    """Chunks per pipeline stage. More than one selects the interleaved schedule."""
+    cp: PositiveInt = 1
+    """Context-parallel ranks, which split each row."""
+    ep: PositiveInt = 1
+    """Expert-parallel ranks, which split the experts. They are taken out of dp x cp."""
+    dp: PositiveInt | None = None
+    """Data-parallel replicas. Default: the ranks that are left."""
+    sequence_parallel: bool = False
+    """Also split the norms and residuals of a row over the tensor-parallel ranks."""
+
+
+class ParallelSettings(_Settings):
     """How the ranks share the work."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    order: str = DEFAULT_ORDER
+    """The axes, from the one whose ranks are adjacent to the one whose ranks are farthest apart."""
+    use_tp_pp_dp_mapping: bool = False
+    """Short for the order tp-cp-ep-pp-dp."""
+    data_parallel: DataParallel = "ddp"
+    """What replicas split between them: nothing (ddp), the optimizer's state, or also weights and gradients (FSDP)."""
+    num_distributed_optimizer_instances: PositiveInt = 1
+    """Copies of the distributed optimizer's state, each split over its share of dp x cp."""
+    overlap_grad_reduce: bool = True
+    """Reduce the language model's gradients during the last backward pass. The FSDPs always do."""
+    create_all_gather_group: bool = False
+    """Give Megatron-FSDP separate groups for gathering weights, so that it can overlap them with reductions."""
+    recompute_granularity: Literal["selective", "full"] | None = None
+    """Compute activations again in the backward pass: those of attention (selective) or of every layer (full)."""
+    distributed_timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for another before it gives up."""
+    language: LanguageLayout = LanguageLayout()
+    """The language model's layout."""
+
+    @property
+    def rank_order(self) -> str:
+        return DP_LAST_ORDER if self.use_tp_pp_dp_mapping else self.order
+
+    @field_validator("order")
+    @classmethod
+    def _check_order(cls, order: str) -> str:
+        axes = order.lower().split("-")
+        if not set(axes) <= set(AXES) or len(set(axes)) != len(axes):
+            raise ValueError(f"{order!r} must name axes out of {', '.join(AXES)}, each once, as in {DEFAULT_ORDER}")
+        return "-".join(axes)
+
+    @model_validator(mode="after")
+    def _check_short_name(self) -> Self:
+        if self.use_tp_pp_dp_mapping and self.order not in (DEFAULT_ORDER, DP_LAST_ORDER):
+            raise ValueError(f"use_tp_pp_dp_mapping means the order {DP_LAST_ORDER}, but order is {self.order}")
+        return self

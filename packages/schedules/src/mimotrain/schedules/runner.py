@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from .stage import Stage
@@ -39,8 +40,13 @@ class StepRunner:
     def __init__(self, language: ParallelModule, encoders: Mapping[str, ParallelModule], device: torch.device) -> None:
         self._language, self._encoders, self._device = language, encoders, device
         sources = {name: partial(_encode, encoder, device) for name, encoder in encoders.items()}
-        self._stages = [Stage(language.chunks[0], language.unwrapped[0], sources)]
-        self._stages[0].config.no_sync_func = language.chunks[0].no_sync
+        self._stages = [
+            Stage(wrapped, unwrapped, sources if index == 0 else {})
+            for index, (wrapped, unwrapped) in enumerate(zip(language.chunks, language.unwrapped, strict=True))
+        ]
+        config, no_sync = self._stages[0].config, [chunk.no_sync for chunk in language.chunks]
+        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        self._communicator = P2PCommunicator(language.groups.pp, config)
 
     def run(self, forward_step: StepFunction, micro_batches: Sequence[Any], *, training: bool) -> StepResult:
         """Runs this replica's micro-batches. Training leaves the gradients summed over all targets of all ranks."""
@@ -55,9 +61,11 @@ class StepRunner:
 
         def scored(loss_function: LossFunction, output: Any) -> tuple[Tensor, int, None]:
             loss, count, report = _checked(loss_function(output))
-            tally.add(loss, count, report)
-            if not training:
-                first_choices.append(self._language.unwrapped[-1].first_choices)
+            # Tensor- and context-parallel ranks all see the whole row's loss.
+            if groups.tp_cp.rank() == 0:
+                tally.add(loss, count, report)
+                if not training:
+                    first_choices.append(self._language.unwrapped[-1].first_choices)
             return loss, 0, None
 
         def step(batches: Iterator[Any], stage: Stage) -> tuple[Any, Any]:
@@ -65,7 +73,7 @@ class StepRunner:
             return output, partial(scored, loss_function)
 
         with torch.set_grad_enabled(training):
-            get_forward_backward_func(pp_size=groups.pp.size())(
+            get_forward_backward_func(groups.pp.size(), len(self._stages) if len(self._stages) > 1 else None)(
                 forward_step_func=step,
                 data_iterator=[iter(micro_batches) for _ in self._stages],
                 model=self._stages,
@@ -73,6 +81,7 @@ class StepRunner:
                 seq_length=1,  # Rows vary in length, so stages send their shapes.
                 micro_batch_size=1,
                 forward_only=not training,
+                p2p_communicator=self._communicator,
                 pg_collection=groups,
             )
         if training:
@@ -84,10 +93,14 @@ class StepRunner:
 
 
 def _encode(encoder: ParallelModule, device: torch.device, media: Mapping[str, Any]) -> Tensor | None:
-    if not len(media["lengths"]):
-        return None
-    inputs = {key: tensor.to(device, non_blocking=True) for key, tensor in media["inputs"].items()}
-    return encoder.chunks[0](inputs, media["lengths"].tolist())
+    inputs, lengths = media["inputs"], media["lengths"].tolist()
+    rows = sum(lengths)
+    if not rows:
+        if not encoder.sharded:
+            return None
+        # The other replicas gather the weights, so this one runs too. None of its rows is used.
+        inputs, lengths = encoder.unwrapped[0].blank_inputs()
+    return encoder.chunks[0]({key: x.to(device, non_blocking=True) for key, x in inputs.items()}, lengths)[:rows]
 
 
 def _checked(returned: Any) -> tuple[Tensor, Any, Mapping[str, Any]]:

@@ -1,11 +1,16 @@
 """One view of the parameters that a rank holds, whichever wrapper and optimizer hold them."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from .wrappers import ParallelModule
+from .wrappers import ParallelModule, ParameterFacts
 
 
 @dataclass(frozen=True)
@@ -27,18 +32,53 @@ class Shard:
 
     @property
     def weight(self) -> Tensor:
-        return self.main.detach().view(-1)
+        return flat(self.main)
 
     @property
     def grad(self) -> Tensor | None:
-        return None if self.main.grad is None else self.main.grad.view(-1)
+        return None if self.main.grad is None else flat(self.main.grad)
 
 
-def shards_of(module: ParallelModule) -> list[Shard]:
-    """The shards that this rank holds. Call it once the optimizer is built."""
-    first_replica = module.groups.dp_cp.rank() == 0
-    return [
-        Shard(index, name, p.shape, 0, getattr(p, "main_param", p), p.requires_grad, first_replica)
-        for index, chunk in enumerate(module.unwrapped)
-        for name, p in chunk.named_parameters()
-    ]
+def flat(tensor: Tensor) -> Tensor:
+    """A flat view of the elements that this rank holds."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach().view(-1)
+
+
+def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None) -> list[Shard]:
+    """The shards that this rank holds, given the module's optimizer if it has one."""
+    shards = []
+    for index, chunk in enumerate(module.chunks):
+        for name, parameter in _parameters(module, chunk):
+            facts = module.facts[index][name]
+            if located := _locate(module, optimizer, parameter, facts):
+                main, start, first_copy = located
+                primary = first_copy and not facts.copy
+                shards.append(Shard(index, name, facts.shape, start, main, parameter.requires_grad, primary))
+    return [shard for shard in shards if len(shard.weight)]
+
+
+def _parameters(module: ParallelModule, chunk: Any) -> Iterator[tuple[str, Any]]:
+    if module.wrapper == "megatron_fsdp":
+        return iter(chunk.param_and_grad_buffer.optimizer_named_parameters)
+    return chunk.module.named_parameters()
+
+
+def _locate(
+    module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterFacts
+) -> tuple[Tensor, int, bool] | None:
+    """The tensor that holds this rank's elements, where they start, and whether this replica is their first."""
+    groups = module.groups
+    if module.wrapper == "megatron_fsdp":
+        return parameter, parameter.megatron_fsdp_slice.start, True
+    if module.wrapper == "torch_fsdp2":
+        rows = math.ceil(facts.shape[0] / groups.dp_cp.size())
+        return getattr(parameter, "main_param", parameter), groups.dp_cp.rank() * rows * facts.shape[1:].numel(), True
+    if module.wrapper == "distributed_optimizer" and parameter.requires_grad:
+        for part in optimizer.chained_optimizers:
+            if not part.is_stub_optimizer and parameter in part.model_param_group_index_map:
+                group, index = part.model_param_group_index_map[parameter]
+                start = part._get_model_param_range_map(parameter)["param"].start
+                return part.param_groups[group]["params"][index], start, groups.inter_dist_opt.rank() == 0
+        return None
+    replicas = groups.expt_dp if facts.expert else groups.dp_cp
+    return getattr(parameter, "main_param", parameter), 0, replicas.rank() == 0

@@ -2,10 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
+
+from . import fsdp
+
+type Wrapper = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_fsdp"]
+
+
+@dataclass(frozen=True)
+class ParameterFacts:
+    """What a parameter was before wrapping, which may replace it."""
+
+    shape: torch.Size
+    copy: bool
+    """Another tensor-parallel rank or pipeline stage holds the same values, and counts them."""
+    expert: bool
+    """Its replicas are the expert data-parallel ranks."""
 
 
 @dataclass(frozen=True)
@@ -16,14 +33,53 @@ class ParallelModule:
     """Wrapped: what is called, and what the optimizer is given."""
     unwrapped: list[Any]
     groups: ProcessGroupCollection
+    wrapper: Wrapper
+    facts: list[dict[str, ParameterFacts]]
+    trainable: bool
 
     @property
-    def trainable(self) -> bool:
-        return any(parameter.requires_grad for chunk in self.unwrapped for parameter in chunk.parameters())
+    def sharded(self) -> bool:
+        """Every pass gathers weights, so no replica may skip one."""
+        return self.wrapper in ("torch_fsdp2", "megatron_fsdp")
 
 
-def wrap(chunks: Sequence[Any], groups: ProcessGroupCollection) -> ParallelModule:
-    """Wraps a module's chunks, each of which has a `TransformerConfig` as its `config`."""
-    config = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-    wrapped = [DistributedDataParallel(chunk.config, config, chunk, pg_collection=groups) for chunk in chunks]
-    return ParallelModule(wrapped, list(chunks), groups)
+def wrap(
+    chunks: Sequence[Any], groups: ProcessGroupCollection, wrapper: Wrapper = "ddp", *, overlap: bool = False
+) -> ParallelModule:
+    """Wraps a module's chunks, each of which has a `TransformerConfig` as its `config`.
+
+    `overlap` reduces gradients during the last backward pass, which every parameter must then take part in.
+    """
+    facts = [{name: _facts(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
+    trainable = any(parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
+    if wrapper == "torch_fsdp2":
+        wrapped = [fsdp.torch_fsdp2(chunk, groups) for chunk in chunks]
+    elif wrapper == "megatron_fsdp":
+        wrapped = [fsdp.megatron_fsdp(chunk, groups) for chunk in chunks]
+    else:
+        wrapped = [_ddp(chunk, groups, wrapper == "distributed_optimizer", overlap) for chunk in chunks]
+    return ParallelModule(wrapped, list(chunks), groups, wrapper, facts, trainable)
+
+
+def _facts(parameter: torch.Tensor, groups: ProcessGroupCollection) -> ParameterFacts:
+    replicated = not getattr(parameter, "tensor_model_parallel", False)
+    copy = getattr(parameter, "shared", False) or (replicated and groups.tp.rank() > 0)
+    return ParameterFacts(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
+
+
+def _ddp(chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool) -> Any:
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap and groups.dp_cp.size() > 1,
+        use_distributed_optimizer=distributed_optimizer,
+        num_distributed_optimizer_instances=groups.inter_dist_opt.size() if distributed_optimizer else 1,
+    )
+    layout = None
+    if distributed_optimizer:
+        parameters = [parameter for parameter in chunk.parameters() if parameter.requires_grad]
+        config.finalize()
+        config.resolve_bucket_size(num_parameters=0, data_parallel_size=groups.dp.size())
+        layout = DistributedOptimizer.compute_full_param_layout(
+            parameters, config.bucket_size, groups.intra_dp_cp.size(), config, groups.intra_expt_dp.size()
+        )
+    return DistributedDataParallel(chunk.config, config, chunk, pg_collection=groups, full_param_layout=layout)

@@ -3,6 +3,6 @@
 A command imports torch only inside `run`, after the config has been checked.
 """
 
-from mimotrain.pretrain.commands import train
+from mimotrain.pretrain.commands import plan, train
 
-COMMANDS = {"train": train}
+COMMANDS = {"train": train, "plan": plan}

@@ -3,16 +3,13 @@
 import argparse
 import os
 
-from mimotrain.batchsize import BatchSchedule
-from mimotrain.pretrain.config import ConfigError, Horizon, load_config, recipe_names
+from mimotrain.pretrain.commands.arguments import add_config, positive
+from mimotrain.pretrain.config import ConfigError, Plan, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a recipe: {', '.join(recipe_names())}")
-    parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in optimizer.lr=1e-3 or --optimizer.lr=1e-3"
-    )
-    parser.add_argument("--nproc", metavar="N", type=_rank_count, help="start N ranks on this machine (default: 1)")
+    add_config(parser)
+    parser.add_argument("--nproc", metavar="N", type=positive, help="start N ranks on this machine (default: 1)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,9 +18,11 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc and launched > 1:
         raise ConfigError(f"--nproc starts its own ranks, but a launcher has already started {launched}. Drop --nproc.")
 
-    schedule = BatchSchedule(config.batch, seq_length=config.data.seq_length, data_parallel_size=args.nproc or launched)
-    schedule.check(consumed=0)
-    Horizon.of(config, schedule)
+    Plan.of(config, args.nproc or launched)
+
+    if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
+        # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
     if args.nproc and args.nproc > 1:
         from mimotrain.pretrain.launch import launch
@@ -34,9 +33,3 @@ def run(args: argparse.Namespace) -> int:
 
     pretrain(config)
     return 0
-
-
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)

@@ -3,6 +3,7 @@
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.horizon import Horizon
 from mimotrain.pretrain.config.load import dump_config, load_config, recipe_names
+from mimotrain.pretrain.config.plan import Plan
 from mimotrain.pretrain.config.schema import Config, OptimizerSettings, TrainSettings
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "ConfigError",
     "Horizon",
     "OptimizerSettings",
+    "Plan",
     "TrainSettings",
     "dump_config",
     "load_config",

@@ -18,6 +18,7 @@ def training_line(record: StepRecord) -> Line:
         "step": record.step,
         "loss": record.loss,
         "grad_norm": record.grad_norm,
+        "params_norm": record.params_norm,
         "lr": record.lr,
         "global_batch_size": record.global_batch_size,
         "consumed_samples": record.consumed_samples,

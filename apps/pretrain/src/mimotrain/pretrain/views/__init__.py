@@ -1,0 +1,1 @@
+"""What commands show: tables, text and pages."""

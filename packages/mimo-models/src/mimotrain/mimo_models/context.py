@@ -1,0 +1,33 @@
+"""How context parallelism splits a row: into 2 x cp parts, of which each rank takes one early and one late."""
+
+import bisect
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor
+
+
+def own_part(row: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    """This rank's tokens of `row`, whose first axis is the whole row."""
+    if cp.size() == 1:
+        return row
+    parts = row.chunk(2 * cp.size())
+    return torch.cat([parts[cp.rank()], parts[-1 - cp.rank()]])
+
+
+def whole_row(part: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    """Undoes `own_part`. The gradient of each token is summed over the ranks that used it."""
+    parts = gather_from_sequence_parallel_region(part, group=cp).chunk(2 * cp.size())
+    return torch.cat([*parts[::2], *parts[::-2]])
+
+
+def own_spans(bounds: tuple[int, ...], cp: dist.ProcessGroup) -> Iterator[tuple[int, int, int]]:
+    """This rank's tokens, in order, as runs within one sample: the sample, and the run's start and end in it."""
+    size = bounds[-1] // (2 * cp.size())
+    for part in (cp.rank(), 2 * cp.size() - 1 - cp.rank()):
+        start, end = part * size, (part + 1) * size
+        for sample in range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end)):
+            first = bounds[sample]
+            yield sample, max(start, first) - first, min(end, bounds[sample + 1]) - first

@@ -1,0 +1,79 @@
+"""Takes over process groups that the caller made."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from .collection import create_groups
+from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
+from .settings import DEFAULT_ORDER, LayoutError, ParallelSettings
+from .world import World
+
+_ALL_GATHER = {"dp_cp_ag": "dp_cp", "expt_dp_ag": "expt_dp"}
+
+type Members = Mapping[str, list[int]]
+
+
+def adopt_groups(
+    world: World, groups: ProcessGroupCollection, settings: ParallelSettings
+) -> tuple[ProcessGroupCollection, ParallelSettings]:
+    """The caller's collection with the missing groups added, and the settings with its sizes.
+
+    Every rank sees every rank's groups, so all of them raise the same `LayoutError`.
+    """
+    given = {name: group for name, group in vars(groups).items() if isinstance(group, dist.ProcessGroup)}
+    everyone = world.share({name: dist.get_process_group_ranks(group) for name, group in given.items()})
+    sizes = {axis: len(everyone[0].get(axis, [0])) for axis in ("tp", "cp", "pp")}
+    sizes["ep"] = len(everyone[0]["ep"]) if "ep" in everyone[0] else settings.language.ep
+    for axis, size in sizes.items():
+        if (wanted := getattr(settings.language, axis)) not in (1, size):
+            raise LayoutError(f"parallel.language.{axis} is {wanted}, but the {axis} group passed in has {size} ranks.")
+    if settings.rank_order != DEFAULT_ORDER:
+        raise LayoutError(f"the order {settings.rank_order} does nothing when groups are passed in. Remove it.")
+
+    def place(rank: int) -> list[int]:
+        return [everyone[rank].get(axis, [rank]).index(rank) for axis in ("pp", "dp", "cp", "tp")]
+
+    ranks = sorted(everyone, key=place)
+    instances = settings.num_distributed_optimizer_instances
+    grid = Grid(ranks, sizes["tp"], sizes["cp"], sizes["ep"], sizes["pp"], optimizer_instances=instances)
+    if len({tuple(place(rank)) for rank in ranks}) != world.size or world.size % (grid.tp * grid.cp * grid.pp):
+        raise LayoutError("the tp, cp, dp and pp groups passed in do not give every rank a place of its own in a grid.")
+    _check_members(grid, everyone)
+    _check_all_gather(everyone, settings)
+
+    names = {name for theirs in everyone.values() for name in theirs}
+    settings = settings.model_copy(update={"language": settings.language.model_copy(update=sizes)})
+    if grid.dp * grid.cp % (grid.ep * instances):
+        # The rank map refuses these sizes, with the arithmetic.
+        grid = dataclasses.replace(grid, ep=1, optimizer_instances=1)
+    return create_groups(world, grid, settings, {name: given.get(name) for name in names}), settings
+
+
+def _check_members(grid: Grid, everyone: Mapping[int, Members]) -> None:
+    # A complete set of expert groups may have an arrangement of its own.
+    own_experts = grid.ep > 1 and EXPERT_GROUPS.keys() <= everyone[0].keys()
+    for name in (*DENSE_GROUPS, "embd", *(() if own_experts else EXPERT_GROUPS)):
+        if any(name in theirs for theirs in everyone.values()):
+            for expected in grid.groups(name):
+                for rank in expected:
+                    if sorted(found := everyone[rank].get(name, [])) != sorted(expected):
+                        raise LayoutError(
+                            f"the groups passed in do not form a grid: rank {rank}'s {name} group is {found}, "
+                            f"but the ranks' places in their tp, cp, dp and pp groups make it {sorted(expected)}."
+                        )
+
+
+def _check_all_gather(everyone: Mapping[int, Members], settings: ParallelSettings) -> None:
+    for rank, theirs in everyone.items():
+        for name in sorted(_ALL_GATHER.keys() & theirs.keys()):
+            if settings.data_parallel != "megatron_fsdp":
+                raise LayoutError(f"the {name} group passed in does nothing under {settings.data_parallel}.")
+            replicas = theirs.get(_ALL_GATHER[name])
+            if theirs[name] != replicas:
+                raise LayoutError(
+                    f"rank {rank}'s {name} group {theirs[name]} does not span its data-parallel ranks: "
+                    f"its {_ALL_GATHER[name]} group is {replicas or 'missing'}."
+                )

@@ -1,0 +1,59 @@
+"""Finds the smallest change that makes a refused layout work."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from .settings import ParallelSettings
+
+type Change = tuple[tuple[str, ...], Any]
+
+_NO_PART_IN_LAYOUT = ("recompute_granularity", "distributed_timeout_minutes")
+
+
+def way_out(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
+    """A sentence with another rank count and with overrides, each given only if `works` accepts it."""
+    ways = []
+    if size := next((n for n in range(world_size + 1, 2 * world_size + 65) if works(settings, n)), None):
+        ways.append(f"--nproc {size}")
+    for changes in _candidates(settings):
+        if works(_changed(settings, changes), world_size):
+            ways.append(" ".join(f"parallel.{'.'.join(path)}={_spelt(value)}" for path, value in changes))
+            break
+    return f"Run with {', or with '.join(ways)}" if ways else ""
+
+
+def _candidates(settings: ParallelSettings) -> Iterator[Sequence[Change]]:
+    """Single changes first, lowering a size as little as possible; then more and more keys back at their defaults."""
+    yield [(("language", "sequence_parallel"), True)]
+    chosen = list(_chosen(settings))
+    for path, value, default in chosen:
+        for smaller in range(value - 1, 0, -1) if type(value) is int else ():
+            yield [(path, smaller)]
+        yield [(path, default)]
+    defaults = [(path, default) for path, _, default in chosen]
+    for count in (2, 3, len(defaults)):
+        yield from itertools.combinations(defaults, count)
+
+
+def _chosen(settings: BaseModel, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    """The path, value and default of each setting that differs from its default, sizes first."""
+    for name, field in reversed(type(settings).model_fields.items()):
+        value = getattr(settings, name)
+        if isinstance(value, BaseModel):
+            yield from _chosen(value, (*path, name))
+        elif value != field.default and name not in _NO_PART_IN_LAYOUT:
+            yield (*path, name), value, field.default
+
+
+def _changed(settings: Any, changes: Sequence[Change]) -> Any:
+    for (name, *rest), value in changes:
+        inner = _changed(getattr(settings, name), [(tuple(rest), value)]) if rest else value
+        settings = settings.model_copy(update={name: inner})
+    return settings
+
+
+def _spelt(value: Any) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,83 @@
+"""What a layout must satisfy. Each rule gives its reason as a sentence, with the keys and the arithmetic."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from .grid import Grid
+from .settings import AXES, ParallelSettings
+
+_FSDPS = ("torch_fsdp2", "megatron_fsdp")
+
+
+@dataclass(frozen=True)
+class ModuleShape:
+    """What a layout must fit of one module."""
+
+    layers: int
+    split_by_tp: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that tp must divide, by their keys."""
+    kv_heads: int | None = None
+    """tp may also be a multiple of these."""
+    experts: int = 0
+
+
+def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
+    """`key` is the part of `parallel` that gave the module its grid."""
+    for name, size in shape.split_by_tp.items():
+        if size % grid.tp:
+            yield f"{key}.tp {grid.tp} does not divide {name}, which is {size}."
+    if shape.kv_heads and shape.kv_heads % grid.tp and grid.tp % shape.kv_heads:
+        yield f"{key}.tp {grid.tp} neither divides num_query_groups, {shape.kv_heads}, nor is a multiple of it."
+    if chunks > shape.layers:
+        product = f"pp {grid.pp}" + (f" x vpp {chunks // grid.pp}" if chunks > grid.pp else "")
+        yield f"{key} has {chunks} stages ({product}), but the module has only {shape.layers} layers."
+
+
+def language_problems(settings: ParallelSettings, grid: Grid, experts: int) -> Iterator[str]:
+    layout, key = settings.language, "parallel.language"
+    if layout.sequence_parallel and grid.tp == 1:
+        yield f"{key}.sequence_parallel does nothing with tp 1."
+    if layout.vpp > 1 and grid.pp == 1:
+        yield f"{key}.vpp {layout.vpp} interleaves pipeline stages, but pp is 1."
+    if grid.ep > 1 and not experts:
+        yield f"{key}.ep {grid.ep} splits experts, but model.language.num_experts is not set."
+    if experts % grid.ep:
+        yield f"{key}.ep {grid.ep} does not divide model.language.num_experts, which is {experts}."
+    if grid.dp * grid.cp % grid.ep:
+        yield f"{key}.ep {grid.ep} does not divide {grid.dp * grid.cp} (dp {grid.dp} x cp {grid.cp})."
+    if experts and grid.tp > 1 and not layout.sequence_parallel:
+        yield f"{key}.tp {grid.tp} needs {key}.sequence_parallel in a model with experts."
+    if grid.ep > 1 and sorted(grid.groups("pp")) != sorted(grid.groups("expt_pp")):
+        yield (
+            f"In the order {grid.order}, {key}.ep {grid.ep} gives the experts other pipeline groups "
+            f"({grid.groups('expt_pp')[0]}) than the rest of the model ({grid.groups('pp')[0]})."
+        )
+
+
+def order_problems(grid: Grid) -> Iterator[str]:
+    for axis in AXES:
+        if getattr(grid, axis) > 1 and axis not in grid.order.split("-"):
+            yield f"parallel.order {grid.order} leaves out {axis}, which is {getattr(grid, axis)}."
+
+
+def wrapper_problems(settings: ParallelSettings, grid: Grid) -> Iterator[str]:
+    wrapper, instances, replicas = settings.data_parallel, grid.optimizer_instances, grid.dp * grid.cp
+    if wrapper in _FSDPS and grid.pp > 1:
+        yield f"parallel.data_parallel {wrapper} does not work with parallel.language.pp {grid.pp}."
+    if wrapper in _FSDPS and not settings.overlap_grad_reduce:
+        yield f"parallel.overlap_grad_reduce cannot be turned off under parallel.data_parallel {wrapper}."
+    if wrapper == "torch_fsdp2" and grid.ep > 1:
+        yield f"parallel.data_parallel torch_fsdp2 does not work with parallel.language.ep {grid.ep}."
+    if settings.create_all_gather_group and wrapper != "megatron_fsdp":
+        yield f"parallel.create_all_gather_group does nothing under {wrapper}: only megatron_fsdp uses those groups."
+    if settings.create_all_gather_group and replicas == 1:
+        yield "parallel.create_all_gather_group does nothing when dp x cp is 1."
+    if instances == 1:
+        return
+    key = f"parallel.num_distributed_optimizer_instances {instances}"
+    if wrapper != "distributed_optimizer":
+        yield f"{key} needs parallel.data_parallel distributed_optimizer, not {wrapper}."
+    if replicas // grid.ep % instances:
+        yield f"{key} does not divide {replicas // grid.ep} (dp {grid.dp} x cp {grid.cp} / ep {grid.ep})."
+    if sorted(grid.groups("inter_dist_opt")) != sorted(grid.groups("inter_expt_dist_opt")):
+        yield f"In the order {grid.order}, {key} would split the experts' ranks and the others differently."

@@ -1,0 +1,61 @@
+"""The two wrappers that split weights, gradients and optimizer state over dp x cp."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallelConfig, TorchFullyShardedDataParallel
+from megatron.core.distributed.fsdp.mcore_adapter_v1 import FullyShardedDataParallelV1
+from megatron.core.distributed.fsdp.src.megatron_fsdp import FSDPDistributedIndex
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch.distributed import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+
+
+def torch_fsdp2(chunk: Any, groups: ProcessGroupCollection) -> Any:
+    # Only layers are units of their own: a tied embedding must stay gathered until the output layer has used it.
+    wrapped = TorchFullyShardedDataParallel(
+        chunk.config, DistributedDataParallelConfig(), chunk, {TransformerLayer}, process_group=groups.dp_cp
+    )
+    for unit in chunk.modules():
+        if isinstance(unit, FSDPModule):
+            # FSDP2 averages over ranks, and megatron-core's wrapper does nothing to undo that.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+    return wrapped
+
+
+def megatron_fsdp(chunk: Any, groups: ProcessGroupCollection) -> Any:
+    config = DistributedDataParallelConfig(
+        use_megatron_fsdp=True,
+        use_distributed_optimizer=True,
+        data_parallel_sharding_strategy="optim_grads_params",
+        overlap_grad_reduce=True,
+        overlap_param_gather=True,
+        megatron_fsdp_main_grads_dtype=torch.float32,
+    )
+    return _MegatronFSDP(chunk.config, config, chunk, device=next(chunk.parameters()).device, pg_collection=groups)
+
+
+class _MegatronFSDP(FullyShardedDataParallelV1):
+    def sync_rng_states_across_tp_group(self) -> None:
+        """Not wanted: generators are seeded at every step, and each rank's dropout has a generator of its own."""
+
+    def _init_dist_index(self, groups: ProcessGroupCollection) -> FSDPDistributedIndex:
+        """megatron-core's version assumes the default rank order, and that the module has every rank of the job."""
+        return FSDPDistributedIndex(
+            device_mesh=_mesh(groups.dp_cp, groups.tp),
+            expt_device_mesh=_mesh(groups.expt_dp, groups.expt_tp) if self.num_moe_experts else None,
+            dp_shard_dim="dp_cp",
+            tp_dim="tp",
+            fsdp_group_ag=groups.dp_cp_ag,
+            expt_fsdp_group_ag=groups.expt_dp_ag,
+        )
+
+
+def _mesh(replicas: dist.ProcessGroup, tp: dist.ProcessGroup) -> DeviceMesh:
+    ranks: list[Any] = [None] * replicas.size()
+    dist.all_gather_object(ranks, dist.get_process_group_ranks(tp), group=replicas)
+    device_type = "cuda" if "nccl" in dist.get_backend_config(replicas) else "cpu"
+    return DeviceMesh.from_group([replicas, tp], device_type, mesh=ranks, mesh_dim_names=("dp_cp", "tp"))

@@ -1,0 +1,188 @@
+"""Every homogeneous layout gives one process's numbers, on samples of uneven length with ragged images."""
+
+import functools
+
+import pytest
+import torch
+from communication import Recorder
+from harness import TOLERANCE, assert_same, configured, make_job, merged, train, train_on_rank
+
+from mimotrain.pgroups.testing import run_ranks
+from mimotrain.pretrain import default_forward_step
+
+MODELS = {
+    "mimo": "",
+    "text": "model.encoders.image=null data.train={folder}/train.txt data.valid={folder}/valid.txt data.seq_length=25",
+    "moe": "model.language.num_experts=4 model.language.num_layers=2",
+    "untied": "model.language.share_embeddings_and_output_weights=false model.encoders.image.projector.type=linear",
+    "projector": "model.language.frozen=true model.encoders.image.frozen=true optimizer.weight_decay=0.1",
+    "frozen encoder": "model.encoders.image.frozen=true model.encoders.image.projector.frozen=true",
+    "3 heads": "model.language.num_attention_heads=3 model.language.num_query_groups=1 model.language.kv_channels=8",
+    "ten steps": "train.train_iters=10",
+}
+SHORT = {
+    "sp": "language.sequence_parallel=true",
+    "dp_last": "use_tp_pp_dp_mapping=true",
+    "zero": "data_parallel=distributed_optimizer",
+    "fsdp2": "data_parallel=torch_fsdp2",
+    "mfsdp": "data_parallel=megatron_fsdp",
+    "ag": "create_all_gather_group=true",
+    "2_instances": "num_distributed_optimizer_instances=2",
+    "no_overlap": "overlap_grad_reduce=false",
+    "full": "recompute_granularity=full",
+    "selective": "recompute_granularity=selective",
+}
+LAYOUTS = [
+    ("ten steps", 2, ""),
+    ("mimo", 2, "no_overlap"),
+    ("mimo", 2, "tp=2"),
+    ("mimo", 4, "tp=4 sp"),  # More ranks than key heads, and one rank holds only vocabulary padding.
+    ("mimo", 2, "pp=2"),
+    ("mimo", 3, "pp=3"),
+    ("mimo", 2, "cp=2"),
+    ("3 heads", 4, "cp=4"),
+    ("mimo", 4, "tp=2 cp=2 sp"),
+    ("ten steps", 4, "tp=2 pp=2 sp"),
+    ("mimo", 4, "pp=2 vpp=2"),
+    ("untied", 4, "tp=2 pp=2"),
+    ("text", 4, "tp=2 pp=2 sp"),
+    ("text", 4, "cp=2 pp=2 vpp=2"),
+    ("moe", 2, "ep=2"),
+    ("moe", 4, "ep=2 pp=2"),
+    ("moe", 4, "tp=2 sp cp=2 ep=2"),
+    ("moe", 4, "ep=2 zero 2_instances"),
+    ("mimo", 4, "pp=2 zero"),
+    ("mimo", 4, "pp=2 vpp=2 zero dp_last"),
+    ("mimo", 4, "zero 2_instances"),
+    ("mimo", 2, "fsdp2"),
+    ("mimo", 4, "cp=2 fsdp2 full"),
+    ("mimo", 4, "tp=2 sp fsdp2"),
+    ("moe", 2, "fsdp2"),
+    ("mimo", 2, "mfsdp ag"),
+    ("mimo", 4, "tp=2 sp mfsdp full"),
+    ("moe", 4, "ep=2 mfsdp ag"),
+    ("mimo", 1, "selective"),
+    ("moe", 2, "pp=2 full"),
+    ("projector", 4, "pp=2"),
+    ("projector", 4, "pp=2 zero full"),
+    ("projector", 2, "fsdp2"),
+    ("projector", 2, "mfsdp"),
+    ("frozen encoder", 2, "fsdp2"),
+    ("frozen encoder", 2, "mfsdp"),
+    ("mimo", 8, "tp=2 pp=2"),
+    ("mimo", 8, "tp=2 pp=2 dp_last"),
+]
+
+
+def parallel(layout):
+    return " ".join(f"parallel.{SHORT.get(word, f'language.{word}')}" for word in layout.split())
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    (folder / "train.txt").write_text(" ".join(str(n * n) for n in range(200)))
+    (folder / "valid.txt").write_text(" ".join(str(n**3) for n in range(50)))
+    return make_job(folder)
+
+
+@functools.cache
+def reference(job, overrides):
+    return train(job, f"{overrides} batch.micro_batch_size=4")
+
+
+@pytest.mark.parametrize(("model", "nproc", "layout"), LAYOUTS)
+def test_layout(job, model, nproc, layout):
+    overrides = MODELS[model].format(folder=job.parent)
+    assert_same(train(job, f"{overrides} {parallel(layout)}", nproc), reference(job, overrides))
+
+
+@pytest.mark.parametrize("layout", ["", "zero", "fsdp2", "mfsdp"])
+def test_a_rank_or_a_step_without_images_under_every_wrapper(tmp_path, layout):
+    job, overrides = make_job(tmp_path, [1, 0, 0, 0, 0, 2]), "batch.global_batch_size=2 train.train_iters=6"
+    assert_same(train(job, f"{overrides} {parallel(layout)}", 2), train(job, overrides))
+
+
+def test_the_interleaved_schedule_takes_any_number_of_micro_batches(job):
+    overrides = "batch.global_batch_size=3"
+    assert_same(train(job, f"{overrides} {parallel('pp=2 vpp=2')}", 2), train(job, overrides))
+
+
+def tied_copy(config):
+    """The outcome, and this rank's copy of the embedding if it has one."""
+    copies = []
+
+    def forward_step(batches, model):
+        copies[:] = [model.module.module.shared_embedding_or_output_weight()]
+        return default_forward_step(batches, model)
+
+    return train_on_rank(config, forward_step), copies[0]
+
+
+@pytest.mark.parametrize("pp", [2, 3])
+def test_both_copies_of_a_tied_embedding_stay_equal(job, pp):
+    outcomes, copies = zip(*run_ranks(tied_copy, 2 * pp, configured(job, parallel(f"pp={pp}"))), strict=True)
+    assert_same(merged(outcomes), reference(job, ""))
+    assert all(torch.equal(copy, copies[0]) for copy in (copies[1], copies[-2], copies[-1]))
+
+
+def test_the_norms_are_those_of_the_logical_parameters(job):
+    outcome = train(job, f"optimizer.clip_grad=0 {parallel('tp=2 pp=2')}", 4)
+    for logged, tensors in [
+        (outcome.steps[-1].params_norm, outcome.weights),
+        (outcome.steps[-1].grad_norm, outcome.grads[-1]),
+    ]:
+        assert logged == pytest.approx(float(torch.cat([t.flatten() for t in tensors.values()]).norm()), rel=1e-5)
+
+
+def test_initial_weights_and_loss_do_not_depend_on_the_split_or_the_padding(job):
+    overrides = f"{MODELS['moe']} optimizer.lr=0 train.train_iters=1"
+    split, whole = train(job, f"{overrides} {parallel('tp=2 sp ep=2')}", 4), train(job, overrides)
+    torch.testing.assert_close(split.weights, whole.weights, rtol=0, atol=0)
+    assert_same(train(job, f"{overrides} model.language.make_vocab_size_divisible_by=1"), whole)
+
+
+@pytest.mark.parametrize(("nproc", "layout"), [(4, "tp=2 pp=2 sp"), (2, "zero"), (2, "fsdp2"), (2, "mfsdp")])
+def test_bf16_keeps_fp32_master_weights(job, nproc, layout):
+    outcome = train(job, f"precision=bf16 {parallel(layout)}", nproc)
+    assert [s.loss for s in outcome.steps] == pytest.approx([s.loss for s in reference(job, "").steps], rel=1e-2)
+    assert all(not torch.equal(weight, weight.bfloat16().float()) for weight in outcome.weights.values())
+
+
+def test_recomputation_draws_the_same_dropout(job):
+    dropout = f"model.language.hidden_dropout=0.2 model.language.attention_dropout=0.2 {parallel('tp=2 sp')}"
+    plain = train(job, dropout, 2)
+    assert_same(train(job, f"{dropout} {parallel('full')}", 2), plain)
+    assert plain.steps[0].loss != pytest.approx(reference(job, "").steps[0].loss, rel=TOLERANCE)
+
+
+def test_a_balancing_loss_reaches_the_router(job):
+    plain, balanced = (
+        reference(job, MODELS["moe"]),
+        reference(job, f"{MODELS['moe']} model.language.moe_aux_loss_coeff=1"),
+    )
+    assert balanced.steps[0].loss == plain.steps[0].loss
+    assert not torch.allclose(*(run.grads[0]["language.layers.0.mlp.router.weight"] for run in (plain, balanced)))
+
+
+def gathers_and_reductions(config):
+    """The names of the groups on which training gathered weights and reduced gradients, and of the separate ones."""
+    separate, recorder = set(), Recorder()
+
+    def forward_step(state, batches, model):
+        if not separate:
+            recorder.calls.clear()
+            separate.update(group.group_name for group in (state.groups.dp_cp_ag, state.groups.expt_dp_ag))
+        return default_forward_step(batches, model)
+
+    with recorder:
+        train_on_rank(config, forward_step)
+    used = ({call.group for call in recorder.calls if call.op.startswith(op)} for op in ("allgather_into", "reduce_sc"))
+    return *used, separate
+
+
+def test_megatron_fsdp_gathers_on_the_all_gather_groups(job):
+    config = configured(job, f"{MODELS['moe']} train.train_iters=1 {parallel('mfsdp ag')}")
+    for gathers, reductions, separate in run_ranks(gathers_and_reductions, 2, config):
+        assert gathers == separate and len(separate) == 2
+        assert reductions and reductions.isdisjoint(separate)
