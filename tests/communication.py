@@ -13,6 +13,7 @@ class Call(NamedTuple):
     group: str
     members: tuple
     elements: int
+    dtype: torch.dtype
     peer: int | None
     """The global rank at the other end of a send or a receive."""
 
@@ -31,5 +32,5 @@ class Recorder(TorchDispatchMode):
             members = tuple(dist.get_process_group_ranks(group))
             elements = sum(tensor.numel() for tensor in tree_leaves(args[0]))
             peer = members[args[2]] if op in ("send", "recv") else None
-            self.calls.append(Call(op, group.group_name, members, elements, peer))
+            self.calls.append(Call(op, group.group_name, members, elements, tree_leaves(args[0])[0].dtype, peer))
         return func(*args, **(kwargs or {}))

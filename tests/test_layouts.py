@@ -177,7 +177,8 @@ def gathers_and_reductions(config):
 
     with recorder:
         train_on_rank(config, forward_step)
-    used = ({call.group for call in recorder.calls if call.op.startswith(op)} for op in ("allgather_into", "reduce_sc"))
+    calls = [call for call in recorder.calls if call.dtype == torch.float32]
+    used = ({call.group for call in calls if call.op.startswith(op)} for op in ("allgather_into", "reduce_sc"))
     return *used, separate
 
 

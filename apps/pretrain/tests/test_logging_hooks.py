@@ -12,7 +12,7 @@ from mimotrain.pretrain.records import EvalRecord, Example, Progress, RunInfo, S
 
 
 def step(number, **changes):
-    record = StepRecord(number, 2.0, 1.0, 1e-3, 8, 8 * number, 128 * number, 100, 40, False, 0.5, False, ())
+    record = StepRecord(number, 2.0, 1.0, 9.0, 1e-3, 8, 8 * number, 128 * number, 100, 40, False, 0.5, False, ())
     return replace(record, **changes)
 
 

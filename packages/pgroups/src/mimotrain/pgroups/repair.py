@@ -18,14 +18,14 @@ def way_out(settings: ParallelSettings, world_size: int, works: Callable[[Parall
     ways = []
     if size := next((n for n in range(world_size + 1, 2 * world_size + 65) if works(settings, n)), None):
         ways.append(f"--nproc {size}")
-    for changes in _candidates(settings):
+    for changes in _candidates(settings, world_size):
         if works(_changed(settings, changes), world_size):
             ways.append(" ".join(f"parallel.{'.'.join(path)}={_spelt(value)}" for path, value in changes))
             break
     return f"Run with {', or with '.join(ways)}" if ways else ""
 
 
-def _candidates(settings: ParallelSettings) -> Iterator[Sequence[Change]]:
+def _candidates(settings: ParallelSettings, world_size: int) -> Iterator[Sequence[Change]]:
     """Single changes first, lowering a size as little as possible; then more and more keys back at their defaults."""
     yield [(("language", "sequence_parallel"), True)]
     chosen = list(_chosen(settings))
@@ -36,6 +36,10 @@ def _candidates(settings: ParallelSettings) -> Iterator[Sequence[Change]]:
     defaults = [(path, default) for path, _, default in chosen]
     for count in (2, 3, len(defaults)):
         yield from itertools.combinations(defaults, count)
+    # The batch may not suit any dp that is left. cp fits every model, so it can take up the ranks.
+    for axis, size in itertools.product(("pp", "cp"), range(2, world_size + 1)):
+        if world_size % size == 0:
+            yield list((dict(defaults) | {("language", axis): size}).items())
 
 
 def _chosen(settings: BaseModel, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
