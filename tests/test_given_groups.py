@@ -38,6 +38,14 @@ def test_a_grid_that_no_order_gives(tmp_path, axis, wrapper):
     assert_same(merged(run_ranks(train_with, 6, config, {axis: PAIRS, "dp": TRIPLES})), train(job, overrides))
 
 
+def test_optimizer_instances_follow_the_given_ranks(tmp_path):
+    job, overrides = make_job(tmp_path), "batch.global_batch_size=6 train.train_iters=2"
+    instances = "parallel.data_parallel=distributed_optimizer parallel.num_distributed_optimizer_instances=2"
+    members = {"cp": [[0, 3], [1, 4], [2, 5]], "dp": [[0, 1, 2], [3, 4, 5]]}
+    outcomes = run_ranks(train_with, 6, configured(job, f"{overrides} {instances}"), members)
+    assert_same(merged(outcomes), train(job, overrides))
+
+
 def train_on_megatron_s_grid(config):
     grid = HyperCommGrid([2, 2], ["pp", "tp"], backend="gloo")
     return train_on_rank(config, groups=ProcessGroupCollection(tp=grid.create_pg("tp"), pp=grid.create_pg("pp")))

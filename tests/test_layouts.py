@@ -17,6 +17,7 @@ MODELS = {
     "untied": "model.language.share_embeddings_and_output_weights=false model.encoders.image.projector.type=linear",
     "projector": "model.language.frozen=true model.encoders.image.frozen=true optimizer.weight_decay=0.1",
     "frozen encoder": "model.encoders.image.frozen=true model.encoders.image.projector.frozen=true",
+    "frozen moe": "model.language.num_experts=4 model.language.num_layers=2 model.language.frozen=true",
     "3 heads": "model.language.num_attention_heads=3 model.language.num_query_groups=1 model.language.kv_channels=8",
     "ten steps": "train.train_iters=10",
 }
@@ -65,6 +66,7 @@ LAYOUTS = [
     ("moe", 2, "pp=2 full"),
     ("projector", 4, "pp=2"),
     ("projector", 4, "pp=2 zero full"),
+    ("frozen moe", 2, "ep=2"),
     ("projector", 2, "fsdp2"),
     ("projector", 2, "mfsdp"),
     ("frozen encoder", 2, "fsdp2"),

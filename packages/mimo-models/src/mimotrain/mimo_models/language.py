@@ -91,6 +91,9 @@ class LanguageModel(HybridModel):
             for positions, features in media:
                 hidden = hidden.index_copy(0, positions, features.unsqueeze(1))
             hidden = own_part(hidden, cp)
+            if self.config.expert_model_parallel_size > 1 and torch.is_grad_enabled():
+                # Frozen, and without media, this rank would skip a backward pass whose exchanges its peers enter.
+                hidden.requires_grad_()
             if self.config.sequence_parallel:
                 hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from .collection import create_groups
+from .collection import OPTIMIZER_GROUPS, create_groups
 from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
 from .settings import DEFAULT_ORDER, LayoutError, ParallelSettings
 from .world import World
@@ -41,21 +41,20 @@ def adopt_groups(
     grid = Grid(ranks, sizes["tp"], sizes["cp"], sizes["ep"], sizes["pp"], optimizer_instances=instances)
     if len({tuple(place(rank)) for rank in ranks}) != world.size or world.size % (grid.tp * grid.cp * grid.pp):
         raise LayoutError("the tp, cp, dp and pp groups passed in do not give every rank a place of its own in a grid.")
-    _check_members(grid, everyone)
-    _check_all_gather(everyone, settings)
-
     names = {name for theirs in everyone.values() for name in theirs}
     settings = settings.model_copy(update={"language": settings.language.model_copy(update=sizes)})
     if grid.dp * grid.cp % (grid.ep * instances):
         # The rank map refuses these sizes, with the arithmetic.
         grid = dataclasses.replace(grid, ep=1, optimizer_instances=1)
+    _check_members(grid, everyone)
+    _check_all_gather(everyone, settings)
     return create_groups(world, grid, settings, {name: given.get(name) for name in names}), settings
 
 
 def _check_members(grid: Grid, everyone: Mapping[int, Members]) -> None:
     # A complete set of expert groups may have an arrangement of its own.
     own_experts = grid.ep > 1 and EXPERT_GROUPS.keys() <= everyone[0].keys()
-    for name in (*DENSE_GROUPS, "embd", *(() if own_experts else EXPERT_GROUPS)):
+    for name in (*DENSE_GROUPS, "embd", *(() if own_experts else (*EXPERT_GROUPS, *OPTIMIZER_GROUPS))):
         if any(name in theirs for theirs in everyone.values()):
             for expected in grid.groups(name):
                 for rank in expected:

@@ -10,7 +10,7 @@ from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
 from .settings import ParallelSettings
 from .world import World
 
-_OPTIMIZER_GROUPS = (
+OPTIMIZER_GROUPS = (
     "intra_dp_cp",
     "intra_expt_dp",
     "intra_dist_opt",
@@ -30,7 +30,7 @@ def create_groups(
     """
     names = [*DENSE_GROUPS, *EXPERT_GROUPS, "embd", "pos_embd"]
     if settings and settings.data_parallel in ("distributed_optimizer", "megatron_fsdp"):
-        names += _OPTIMIZER_GROUPS
+        names += OPTIMIZER_GROUPS
     if settings and settings.create_all_gather_group:
         names += ["dp_cp_ag", "expt_dp_ag"]
 

@@ -91,5 +91,5 @@ class Grid:
 
 
 def _cut(group: list[int], parts: int) -> list[list[int]]:
-    size = len(group) // parts
+    group, size = sorted(group), len(group) // parts  # torch numbers the ranks of a group in ascending order.
     return [group[start : start + size] for start in range(0, len(group), size)]

@@ -16,7 +16,8 @@ _NO_PART_IN_LAYOUT = ("recompute_granularity", "distributed_timeout_minutes")
 def way_out(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
     """A sentence with another rank count and with overrides, each given only if `works` accepts it."""
     ways = []
-    if size := next((n for n in range(world_size + 1, 2 * world_size + 65) if works(settings, n)), None):
+    nearest = sorted(range(1, 2 * world_size + 65), key=lambda size: (abs(size - world_size), -size))
+    if size := next((size for size in nearest if works(settings, size)), None):
         ways.append(f"--nproc {size}")
     for changes in _candidates(settings, world_size):
         if works(_changed(settings, changes), world_size):

@@ -33,7 +33,10 @@ class Plan:
             return True
 
         rank_map = RankMap.of(config.parallel, world_size, module_shapes(config.model), suits)
-        schedule = schedule_for(rank_map.grids["language"].dp)
+        try:
+            schedule = schedule_for(rank_map.grids["language"].dp)
+        except BatchSizeError as error:
+            raise BatchSizeError(f"{error}\n{rank_map.way_out(suits)}".strip()) from None
         return cls(rank_map, schedule, Horizon.of(config, schedule))
 
 
