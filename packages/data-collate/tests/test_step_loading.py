@@ -7,7 +7,16 @@ import pytest
 import torch
 from PIL import Image
 
-from mimotrain.data_collate import DataError, DataSettings, MediaEncoder, Share, load_steps, load_tokenizer, open_corpus
+from mimotrain.data_collate import (
+    DataError,
+    DataSettings,
+    EncoderShare,
+    MediaEncoder,
+    Share,
+    load_steps,
+    load_tokenizer,
+    open_corpus,
+)
 
 TOKENIZER = load_tokenizer("bytes")
 USER, ASSISTANT, IMAGE, EOS, PAD = TOKENIZER.convert_tokens_to_ids(
@@ -168,3 +177,59 @@ def test_the_readme_example_prints_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert capsys.readouterr().out == output
+
+
+RAGGED = [[], [10, 20], [30], [40, 50, 60], [], [70], [80], [90, 100]]
+
+
+def load_routed(corpus, ids, encoder, **share):
+    return load(corpus, ids, decode=frozenset(), routed={"vision": encoder}, **share)
+
+
+@pytest.mark.parametrize(("languages", "encoders"), list(itertools.product([1, 2, 3], [1, 2, 3, 5])))
+def test_routes_bring_every_sample_its_own_images(corpus_of, languages, encoders):
+    corpus, ids = corpus_of(*RAGGED), range(len(RAGGED))
+    sizes = {"replicas": languages, "micro_batch_size": 2, "count_multiple": 3}
+    senders = [
+        load_routed(corpus, ids, EncoderShare(encoders, e, True), replica=None, **sizes) for e in range(encoders)
+    ]
+    takers = [
+        load_routed(corpus, ids, EncoderShare(encoders, None, False), replica=r, **sizes) for r in range(languages)
+    ]
+    assert all(step.micro_batches == [] for step in senders)
+    assert {len(step.rounds["vision"]) for step in senders + takers} == {len(takers[0].micro_batches)}
+
+    totals = torch.zeros(encoders)
+    for number, planned in enumerate(takers[0].rounds["vision"]):
+        assert planned["inputs"] == {}
+        assert planned["lengths"].tolist() == []
+        assert all(step.rounds["vision"][number]["route"] == planned["route"] for step in senders + takers)
+        rounds = [step.rounds["vision"][number] for step in senders]
+        shades = [r["inputs"]["shade"].flatten().tolist() if r["inputs"] else [] for r in rounds]
+        assert [r["lengths"].tolist() for r in rounds] == [[2] * len(held) for held in shades]
+        counts = torch.tensor([len(held) for held in shades])
+        totals += counts
+        assert counts.max() - counts.min() <= 1
+        assert totals.max() - totals.min() <= 1
+        arrived = [(language, shades[encoder].pop(0)) for language, encoder, _ in planned["route"]]
+        rows = [step.micro_batches[number]["sample_ids"].tolist() for step in takers]
+        assert arrived == [(language, shade) for language, row in enumerate(rows) for i in row for shade in RAGGED[i]]
+    assert totals.sum() == 10
+
+
+@pytest.mark.parametrize(("encoders", "expected"), [(4, [0, 1, 2, 3]), (2, [0, 0, 1, 1])])
+def test_even_media_stay_with_neighbouring_replicas(corpus_of, encoders, expected):
+    step = load_routed(corpus_of([1, 2]), [0] * 4, EncoderShare(encoders, 0, True), replicas=2)
+    assert [[encoder for _, encoder, _ in r["route"]] for r in step.rounds["vision"]] == [expected] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_only_the_rank_that_decodes_a_routed_item_reports_it(corpus_of, workers):
+    corpus = corpus_of([10, "half.jpg"], num_workers=workers)
+    shares = [EncoderShare(2, 0, True), EncoderShare(2, 1, True), EncoderShare(2, 1, False)]
+    sound, damaged, later_stage = (load_routed(corpus, [0], share) for share in shares)
+    assert sound.failed == later_stage.failed == {}
+    assert "half.jpg cannot be read" in damaged.failed[0]
+    (later_round,) = later_stage.rounds["vision"]
+    assert (later_round["lengths"].tolist(), later_round["inputs"]) == ([2], {})
+    assert sound.micro_batches[0]["modality_inputs"]["vision"]["inputs"]["shade"].tolist() == [[10], [255]]

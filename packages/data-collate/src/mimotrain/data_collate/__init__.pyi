@@ -6,7 +6,9 @@ from .media import MediaEncoder as MediaEncoder
 from .order import sample_ids as sample_ids
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings
-from .steps import Share as Share
+from .share import EncoderShare as EncoderShare
+from .share import Share as Share
+from .steps import MediaRound as MediaRound
 from .steps import StepData as StepData
 from .steps import load_steps as load_steps
 from .tokenizer import load_tokenizer as load_tokenizer

@@ -2,13 +2,12 @@
 
 import bisect
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 
+from .index import Index, ItemLengths
 from .media import MediaEncoder
 from .parts import Part, read_parts
 from .sample import Sample, padding
@@ -16,18 +15,6 @@ from .settings import DataError, DataSettings
 from .vocabulary import Vocabulary
 
 _ERRORS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Index:
-    """What every rank knows about every sample without decoding media. A bad record counts as 0 throughout."""
-
-    lengths: NDArray[np.int32]
-    targets: NDArray[np.int32]
-    placeholders: dict[str, NDArray[np.int32]]
-    """By encoder."""
-    bad: dict[int, str]
-    """Each bad record's name and cause, by sample id."""
 
 
 class Corpus:
@@ -89,17 +76,20 @@ class Corpus:
 
     def _build_index(self) -> Index:
         lengths, targets, *placeholders = np.zeros((2 + len(self.encoders), len(self)), dtype=np.int32)
-        index = Index(lengths, targets, dict(zip(self.encoders, placeholders, strict=True)), bad={})
+        items = {name: ItemLengths() for name in self.encoders}
+        index = Index(lengths, targets, dict(zip(self.encoders, placeholders, strict=True)), items, bad={})
         for sample_id in range(len(self)):
             part, number = self._locate(sample_id)
             sample = part.sample(number)
             if isinstance(sample, DataError):
                 index.bad[sample_id] = f"{part.name_of(number)}: {sample}"
-                continue
+                sample = padding(self.pad_id, 0)
             lengths[sample_id] = len(sample)
             targets[sample_id] = np.count_nonzero(sample.targets)
-            for item in sample.media:
-                index.placeholders[item.encoder][sample_id] += item.length
+            for name in self.encoders:
+                counts = [item.length for item in sample.media_for(name)]
+                items[name].append(counts)
+                index.placeholders[name][sample_id] = sum(counts)
         return index
 
 

@@ -1,6 +1,6 @@
 """Decodes a micro-batch's media into each encoder's input tensors."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .corpus import Corpus
 from .images import read_image
+from .sample import MediaItem
 
 type EncoderInputs = dict[str, dict[str, Tensor]]
 
@@ -18,26 +19,31 @@ _BLANK_SIZE = (32, 32)
 def decode_media(
     corpus: Corpus, sample_ids: Sequence[int], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
-    """Return the named encoders' stacked inputs, and a message for each sample with an item that failed.
+    """Decode all that these samples hold for the named encoders."""
+    items = ((i, item) for i in sample_ids for item in corpus.sample(i).media if item.encoder in encoders)
+    return decode_items(corpus, items, encoders)
+
+
+def decode_items(
+    corpus: Corpus, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
+) -> tuple[EncoderInputs, dict[int, str]]:
+    """Given items with their sample ids, return each encoder's stacked inputs, and a message for each failed sample.
 
     A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
     """
     read_once = lru_cache(maxsize=1)(read_image)  # Encoders that share a file come one after another.
     prepared: dict[str, list[dict[str, Tensor]]] = {name: [] for name in encoders}
     failed: dict[int, str] = {}
-    for sample_id in sample_ids:
-        for item in corpus.sample(sample_id).media:
-            if item.encoder not in encoders:
-                continue
-            prepare = corpus.encoders[item.encoder].prepare
-            try:
-                tensors = prepare(read_once(item.path))
-            except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-                failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: image {item.path} cannot be read: {error}")
-                # If the fault is in `prepare` and not in the file, it is raised here.
-                tensors = prepare(Image.new("RGB", _BLANK_SIZE, "white"))
-            prepared[item.encoder].append(tensors)
-    return {name: _stack(items) for name, items in prepared.items()}, failed
+    for sample_id, item in items:
+        prepare = corpus.encoders[item.encoder].prepare
+        try:
+            tensors = prepare(read_once(item.path))
+        except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+            failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: image {item.path} cannot be read: {error}")
+            # If the fault is in `prepare` and not in the file, it is raised here.
+            tensors = prepare(Image.new("RGB", _BLANK_SIZE, "white"))
+        prepared[item.encoder].append(tensors)
+    return {name: _stack(tensors) for name, tensors in prepared.items()}, failed
 
 
 def _stack(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:

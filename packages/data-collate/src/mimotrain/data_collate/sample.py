@@ -29,6 +29,9 @@ class Sample:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def media_for(self, encoder: str) -> list[MediaItem]:
+        return [item for item in self.media if item.encoder == encoder]
+
 
 def padding(pad_id: int, length: int) -> Sample:
     return Sample(np.full(length + 1, pad_id, dtype=np.int32), np.zeros(length, dtype=np.bool_))

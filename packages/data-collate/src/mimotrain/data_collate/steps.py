@@ -3,35 +3,29 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .arrange import arrange
 from .collate import MicroBatch, collate
 from .corpus import Corpus
-from .decode import EncoderInputs, decode_media
+from .decode import EncoderInputs, decode_items, decode_media
+from .route import RoutedItem, route
+from .share import Share
 
 
-@dataclass(frozen=True)
-class Share:
-    """What one rank needs of each step."""
+class MediaRound(TypedDict):
+    """A routed encoder's work for one micro-batch index of all language replicas."""
 
-    replicas: int = 1
-    """The language model's data-parallel size."""
-    replica: int = 0
-    micro_batch_size: int = 1
-    pad_multiple: int = 1
-    """What the length of every row must be a multiple of."""
-    count_multiple: int = 1
-    """What the number of micro-batches must be a multiple of. Empty ones make it up."""
-    decode: frozenset[str] = frozenset()
-    """The encoders whose media this rank decodes ahead, and reports failures for."""
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.replica < self.replicas or min(self.micro_batch_size, self.pad_multiple) < 1:
-            raise ValueError(f"sizes must be positive, and replica one of the replicas: got {self}")
+    route: list[tuple[int, int, int]]
+    """Every item's language replica, encoder replica and placeholder count: replica by replica, in row order."""
+    lengths: Tensor
+    """int64, the placeholder counts of the N items of this rank's encoder replica, in the order of `route`."""
+    inputs: Mapping[str, Tensor]
+    """Those items' tensors, each [N, ...]. Empty when N is 0, or this rank does not decode."""
 
 
 @dataclass
@@ -41,7 +35,9 @@ class StepData:
     sample_ids: Sequence[int]
     """The whole step's."""
     micro_batches: list[MicroBatch]
-    """This replica's."""
+    """This language replica's. Empty on a rank that has none."""
+    rounds: dict[str, list[MediaRound]]
+    """For every routed encoder, a round for each micro-batch index."""
     failed: dict[int, str]
     """A message for each sample whose media this rank could not decode. Blank inputs stand in."""
     skipped: dict[int, str]
@@ -69,6 +65,7 @@ class StepData:
 class _Decoded(NamedTuple):
     sample_ids: Sequence[int]
     micro_batches: list[tuple[list[int], EncoderInputs]]
+    rounds: dict[str, list[tuple[list[RoutedItem], Mapping[str, Tensor]]]]
     failed: dict[int, str]
 
 
@@ -80,22 +77,36 @@ class _StepDecoder(Dataset[_Decoded]):
     share: Share
 
     def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
-        step = _Decoded(sample_ids, [], {})
-        mine = arrange(sample_ids, self.share.replicas, self.share.micro_batch_size)[self.share.replica]
-        for ids in mine + [[]] * (-len(mine) % self.share.count_multiple):
-            inputs, failed = decode_media(self.corpus, ids, self.share.decode)
-            step.micro_batches.append((ids, inputs))
-            step.failed.update(failed)
+        share = self.share
+        step = _Decoded(sample_ids, [], {}, {})
+        arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size)
+        arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
+        if share.replica is not None:
+            for ids in arrangement[share.replica]:
+                inputs, failed = decode_media(self.corpus, ids, share.decode.difference(share.routed))
+                step.micro_batches.append((ids, inputs))
+                step.failed.update(failed)
+        for name, encoder in share.routed.items():
+            step.rounds[name] = []
+            for items in route(arrangement, self.corpus.index.items[name], encoder.replicas):
+                mine = [
+                    (item.sample_id, self.corpus.sample(item.sample_id).media_for(name)[item.number])
+                    for item in items
+                    if encoder.decodes and item.encoder_replica == encoder.replica
+                ]
+                inputs, failed = decode_items(self.corpus, mine, [name])
+                step.rounds[name].append((items, inputs[name]))
+                step.failed.update(failed)
         return step
 
 
 def load_steps(corpus: Corpus, steps: Iterable[Sequence[int]], share: Share) -> Iterator[StepData]:
     """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless."""
-    if unknown := share.decode - corpus.encoders.keys():
+    if unknown := {*share.decode, *share.routed} - corpus.encoders.keys():
         raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
     decoder = _StepDecoder(corpus, share)
     decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
-    if corpus.settings.num_workers and share.decode:
+    if corpus.settings.num_workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
         decoded = DataLoader(
             decoder,
             sampler=steps,
@@ -110,11 +121,23 @@ def load_steps(corpus: Corpus, steps: Iterable[Sequence[int]], share: Share) -> 
         yield StepData(
             sample_ids=step.sample_ids,
             micro_batches=[collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches],
+            rounds={
+                name: [_media_round(items, inputs, share.routed[name].replica) for items, inputs in rounds]
+                for name, rounds in step.rounds.items()
+            },
             failed=step.failed,
             skipped={sample_id: index.bad[sample_id] for sample_id in step.sample_ids if sample_id in index.bad},
             real_tokens=int(index.lengths[list(step.sample_ids)].sum()),
             _corpus=corpus,
         )
+
+
+def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], replica: int | None) -> MediaRound:
+    return MediaRound(
+        route=[(item.language_replica, item.encoder_replica, item.length) for item in items],
+        lengths=torch.tensor([item.length for item in items if item.encoder_replica == replica], dtype=torch.int64),
+        inputs=inputs,
+    )
 
 
 def _unchanged[T](value: T) -> T:
