@@ -10,7 +10,8 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
 from .conversations import Conversation, Turn
-from .media import MARKERS, MediaEncoder
+from .media import ITEM_NAMES, MARKERS, MediaEncoder
+from .placeholders import place_file
 from .sample import MediaItem, Sample
 from .settings import DataError
 from .tokenizer import chat_template
@@ -38,8 +39,8 @@ class ChatEncoder:
         self._tokenizer = tokenizer
         self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), chat_template(tokenizer))
         self._vocabulary = vocabulary
-        self._counts = {name: encoder.count(0) for name, encoder in encoders.items() if encoder.modality == "image"}
-        self.sees_images = bool(self._counts)
+        self.encoders = encoders
+        self.modalities = {encoder.modality for encoder in encoders.values()}
         self._frames: dict[tuple[str, ...], tuple[str, list[_Slot]]] = {}
 
     def encode(self, conversation: Conversation) -> Sample:
@@ -50,13 +51,16 @@ class ChatEncoder:
         for start, end in answers:
             is_answer |= (ends > start) & (starts < end)
 
-        is_marker = np.array(encoding.ids) == self._vocabulary.alias_ids[MARKERS["image"]]
-        repeats = np.where(is_marker, sum(self._counts.values()), 1)
-        media = []
-        for path, start in zip(conversation.images, (repeats.cumsum() - repeats)[is_marker].tolist(), strict=True):
-            for name, count in self._counts.items():
-                media.append(MediaItem(name, path, start, count))
-                start += count
+        markers = {self._vocabulary.alias_ids[MARKERS[modality]]: modality for modality in conversation.files}
+        paths = {modality: iter(files) for modality, files in conversation.files.items()}
+        ids = np.array(encoding.ids)
+        repeats = np.ones(len(ids), dtype=np.int64)
+        media: list[MediaItem] = []
+        for place in np.flatnonzero(np.isin(ids, list(markers))):
+            modality = markers[ids[place]]
+            items = place_file(next(paths[modality]), modality, int(repeats[:place].sum()), self.encoders)
+            repeats[place] = sum(item.length for item in items)
+            media += items
 
         # Nothing follows the last token, so its label is padding.
         tokens = np.append(self._vocabulary.real_ids(encoding).repeat(repeats), np.int32(self._vocabulary.pad_id))
@@ -71,8 +75,9 @@ class ChatEncoder:
         answers = []
         for turn, slot in zip(turns, slots, strict=True):
             content = turn.text.strip() if slot.trims else turn.text
-            if turn.role == "user" and self.sees_images:
-                content = content.replace(MARKERS["image"], self._vocabulary.aliases[MARKERS["image"]])
+            if turn.role == "user":
+                for modality in self.modalities:
+                    content = content.replace(MARKERS[modality], self._vocabulary.aliases[MARKERS[modality]])
             if turn.role == "assistant":
                 answers.append((len(text), len(text) + len(content) + len(slot.end_of_turn)))
             text += content + slot.end_of_turn + slot.after
@@ -102,13 +107,15 @@ class ChatEncoder:
         return activate(opening), slots
 
 
-def fit(sample: Sample, seq_length: int, *, truncate: bool) -> Sample:
+def fit(sample: Sample, seq_length: int, encoders: Mapping[str, MediaEncoder], *, truncate: bool) -> Sample:
     """Return the sample within `seq_length`, or raise DataError with the length that it needs."""
     if len(sample) <= seq_length:
         return sample
     problem = f"it needs {len(sample)} tokens, but data.seq_length is {seq_length}"
-    if any(item.start + item.length > seq_length for item in sample.media):
-        raise DataError(f"{problem}, and an image is never cut. Raise data.seq_length.")
+    for item in sample.media:
+        if item.start + item.length > seq_length:
+            kind = ITEM_NAMES[encoders[item.encoder].modality]
+            raise DataError(f"{problem}, and {kind} is never cut. Raise data.seq_length.")
     if sample.targets.any() and not sample.targets[:seq_length].any():
         raise DataError(f"{problem}, which ends before the first answer. Raise data.seq_length.")
     if not truncate:

@@ -1,11 +1,12 @@
-"""Checks a LLaVA record, and gives its turns and image files."""
+"""Checks a LLaVA record, and gives its turns and media files."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .media import MARKERS
+from .media import ITEM_NAMES, MARKERS, Modality
 from .settings import DataError
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
@@ -20,11 +21,11 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Conversation:
     turns: tuple[Turn, ...]
-    images: tuple[str, ...]
-    """One path for each marker in the user's turns, in order."""
+    files: dict[Modality, tuple[str, ...]]
+    """For each modality that the model takes, one path for each marker in the user's turns, in order."""
 
 
-def parse_conversation(record: object, media_root: Path, *, sees_images: bool) -> Conversation:
+def parse_conversation(record: object, media_root: Path, modalities: Collection[Modality]) -> Conversation:
     """Raise DataError with the cause if the record is unusable; the caller knows its name."""
     fields = _fields(record, "the record")
     if "conversations" not in fields:
@@ -33,15 +34,19 @@ def parse_conversation(record: object, media_root: Path, *, sees_images: bool) -
         raise DataError(f"'conversations' is {fields['conversations']!r:.80}, not a list of {_TURN_FORM}.")
     turns = [_turn(turn, number) for number, turn in enumerate(fields["conversations"], start=1)]
 
-    for key in ("audio", "audios", "video", "videos"):
+    for key in ("video", "videos"):
         if fields.get(key):
-            raise DataError(f"it has {key!r}, but images are the only media that can be read.")
-    names = _file_names(fields.get("image") or fields.get("images") or [])
-    if names and not sees_images:
-        raise DataError("it has an image, but the model has no image encoder.")
-    if sees_images:
-        turns = _with_markers(turns, len(names))
-    return Conversation(tuple(turns), tuple(_locate(name, media_root) for name in names))
+            raise DataError(f"it has {key!r}, but images and audio are the only media that can be read.")
+    files = {}
+    # Backwards, because each modality's missing markers go in front, and images come first.
+    for modality in reversed(MARKERS):
+        names = _file_names(fields.get(modality) or fields.get(f"{modality}s") or [], modality)
+        if modality in modalities:
+            turns = _with_markers(turns, len(names), modality)
+            files[modality] = tuple(_locate(name, media_root, modality) for name in names)
+        elif names:
+            raise DataError(f"it has {ITEM_NAMES[modality]}, but the model has no {modality} encoder.")
+    return Conversation(tuple(turns), files)
 
 
 def _fields(value: object, what: str) -> dict[str, object]:
@@ -69,31 +74,31 @@ def _turn(value: object, number: int) -> Turn:
     return Turn(role, text)
 
 
-def _file_names(value: object) -> list[str]:
+def _file_names(value: object, modality: Modality) -> list[str]:
     names: list = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise DataError(f"'image' is {value!r:.80}, not a path or a list of paths.")
+        raise DataError(f"{modality!r} is {value!r:.80}, not a path or a list of paths.")
     return names
 
 
-def _with_markers(turns: list[Turn], files: int) -> list[Turn]:
-    marker = MARKERS["image"]
+def _with_markers(turns: list[Turn], files: int, modality: Modality) -> list[Turn]:
+    marker = MARKERS[modality]
     asked = [number for number, turn in enumerate(turns) if turn.role == "user"]
     markers = sum(turns[number].text.count(marker) for number in asked)
     if markers == files:
         return turns
     if markers or not asked:
-        raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} image file(s).")
+        raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} {modality} file(s).")
     first = asked[0]
     return [*turns[:first], Turn("user", f"{marker}\n" * files + turns[first].text), *turns[first + 1 :]]
 
 
-def _locate(name: str, media_root: Path) -> str:
+def _locate(name: str, media_root: Path, modality: Modality) -> str:
     # Checked now because it is cheap, and a wrong media_root should not wait for step 1 to show.
     for spelling in (name, name.strip().replace("\\", "/")):
         path = os.path.join(media_root, spelling)
         if os.path.isfile(path):
             if not os.path.getsize(path):
-                raise DataError(f"image {path} is an empty file.")
+                raise DataError(f"{modality} {path} is an empty file.")
             return path
-    raise DataError(f"image {path} does not exist. Paths are relative to the data file, or to data.media_root.")
+    raise DataError(f"{modality} {path} does not exist. Paths are relative to the data file, or to data.media_root.")

@@ -56,7 +56,7 @@ class Corpus:
         """
         bad = sorted({*sample_ids, *self.index.bad})
         if len(bad) > self.settings.max_bad_records:
-            causes = [self.index.bad.get(i) or f"{self.name_of(i)}: an image cannot be decoded." for i in bad]
+            causes = [self.index.bad.get(i) or f"{self.name_of(i)}: a media file cannot be decoded." for i in bad]
             raise DataError(
                 f"{len(bad)} records are bad, more than data.max_bad_records ({self.settings.max_bad_records}). "
                 f"Mend them, or raise it.\n{_listed(causes)}"

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from .audio import read_audio
 from .corpus import Corpus
 from .images import read_image
 from .sample import MediaItem
@@ -35,13 +37,16 @@ def decode_items(
     prepared: dict[str, list[dict[str, Tensor]]] = {name: [] for name in encoders}
     failed: dict[int, str] = {}
     for sample_id, item in items:
-        prepare = corpus.encoders[item.encoder].prepare
+        encoder = corpus.encoders[item.encoder]
+        rate = encoder.sampling_rate if encoder.modality == "audio" else None
         try:
-            tensors = prepare(read_once(item.path))
-        except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-            failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: image {item.path} cannot be read: {error}")
+            tensors = encoder.prepare(read_audio(item.path, rate, item.size) if rate else read_once(item.path))
+        except Exception as error:  # Decoders raise many types for a damaged file.
+            cause = f"{encoder.modality} {item.path} cannot be read: {error}"
+            failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: {cause}")
             # If the fault is in `prepare` and not in the file, it is raised here.
-            tensors = prepare(Image.new("RGB", _BLANK_SIZE, "white"))
+            blank = np.zeros(item.size, dtype=np.float32) if rate else Image.new("RGB", _BLANK_SIZE, "white")
+            tensors = encoder.prepare(blank)
         prepared[item.encoder].append(tensors)
     return {name: _stack(tensors) for name, tensors in prepared.items()}, failed
 

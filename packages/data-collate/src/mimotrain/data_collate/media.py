@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 type Modality = Literal["image", "audio"]
 
 MARKERS: dict[Modality, str] = {"image": "<image>", "audio": "<audio>"}
+ITEM_NAMES: dict[Modality, str] = {"image": "an image", "audio": "an audio clip"}
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def read_parts(
 
 
 def _read_conversations(path: Path, text: str, settings: DataSettings, chat: ChatEncoder) -> Conversations:
-    # Absolute, because images are opened later, perhaps from another working directory.
+    # Absolute, because media are opened later, perhaps from another working directory.
     media_root = Path(settings.media_root or path.parent).expanduser().absolute()
     part = Conversations()
     truncated = 0
@@ -89,9 +89,9 @@ def _read_conversations(path: Path, text: str, settings: DataSettings, chat: Cha
         try:
             if isinstance(record, DataError):
                 raise record
-            conversation = parse_conversation(record, media_root, sees_images=chat.sees_images)
+            conversation = parse_conversation(record, media_root, chat.modalities)
             whole = chat.encode(conversation)
-            part.samples.append(fit(whole, settings.seq_length, truncate=settings.truncate))
+            part.samples.append(fit(whole, settings.seq_length, chat.encoders, truncate=settings.truncate))
         except DataError as error:
             # A new error, because the caught one's traceback keeps the whole file in memory.
             part.samples.append(DataError(str(error)))

@@ -14,6 +14,8 @@ class MediaItem(NamedTuple):
     path: str
     start: int
     length: int
+    size: int = 0
+    """A clip's samples at the encoder's rate."""
 
 
 @dataclass(frozen=True, slots=True)

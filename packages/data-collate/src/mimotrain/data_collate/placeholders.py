@@ -1,0 +1,28 @@
+"""Works out the placeholders that a media file needs, without decoding it."""
+
+from collections.abc import Mapping
+
+from .audio import measure_audio
+from .media import MediaEncoder, Modality
+from .sample import MediaItem
+from .settings import DataError
+
+
+def place_file(path: str, modality: Modality, start: int, encoders: Mapping[str, MediaEncoder]) -> list[MediaItem]:
+    """Return an item for each encoder of the file's modality, one after another from `start`."""
+    duration = measure_audio(path) if modality == "audio" else None
+    items = []
+    for name, encoder in encoders.items():
+        if encoder.modality != modality:
+            continue
+        size = 0
+        if duration and (rate := encoder.sampling_rate):
+            size = duration.samples_at(rate)
+            if encoder.max_size is not None and size > encoder.max_size:
+                raise DataError(
+                    f"audio {path} lasts {size / rate:.7g} s, but encoder {name!r} takes at most "
+                    f"{encoder.max_size / rate:.7g} s. Split the clip, or use an encoder with a longer window."
+                )
+        items.append(MediaItem(name, path, start, encoder.count(size), size))
+        start += items[-1].length
+    return items
