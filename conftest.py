@@ -9,6 +9,7 @@ preload(
     "mimotrain.pretrain.loop",
     "transformers.models.clip.image_processing_pil_clip",
     "transformers.models.llava.modeling_llava",
+    "transformers.models.whisper.feature_extraction_whisper",
     "pytest",
 )
 

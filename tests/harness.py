@@ -1,12 +1,15 @@
 """Tiny runs on real ranks, and ways to compare them."""
 
+import functools
 import json
+import math
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from PIL import Image
 
@@ -16,6 +19,8 @@ from mimotrain.pretrain import Hook, default_forward_step, load_config, pretrain
 TOLERANCE = 1e-4
 RAGGED = [0, 2, 1, 3, 0, 1]
 
+AUDIO = """audio: {type: whisper, num_layers: 2, hidden_size: 16, num_attention_heads: 4, num_mel_bins: 16,
+            max_source_positions: 8, init_method_std: 0.1}"""
 CONFIG = """
 output_dir: {folder}/run
 precision: fp32
@@ -25,6 +30,7 @@ model:
   encoders:
     image: {{type: clip, num_layers: 2, hidden_size: 16, num_attention_heads: 4, image_size: 8, patch_size: 4,
             init_method_std: 0.1}}
+    {audio}
 data: {{train: {folder}/train.json, valid: {folder}/valid.json, seq_length: 128}}
 batch: {{micro_batch_size: 1, global_batch_size: 8}}
 train: {{train_iters: 4}}
@@ -36,8 +42,8 @@ def conversation(question, answer, **media):
     return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}], **media}
 
 
-def write_records(path, images, seed=0):
-    """Conversations of uneven length; `images` gives each one's number of images."""
+def write_records(path, images, clips, seed=0):
+    """Conversations of uneven length; `images` and `clips` give each one's number of media items."""
     rng, pixels = random.Random(seed), np.random.default_rng(seed)
 
     def text():
@@ -48,16 +54,20 @@ def write_records(path, images, seed=0):
         names = [f"{path.stem}-{number}-{index}.png" for index in range(count)]
         for name in names:
             Image.fromarray(pixels.integers(0, 256, (8, 8, 3), dtype=np.uint8)).save(path.parent / name)
-        records.append(conversation(text() + "<image>" * count, text(), image=names))
+        sounds = [f"{path.stem}-{number}-{index}.wav" for index in range(clips[number % len(clips)])]
+        for name in sounds:
+            soundfile.write(path.parent / name, pixels.uniform(-0.5, 0.5, rng.randint(50, 1200)), 8000)
+        question = "<audio>" * len(sounds) + text() + "<image>" * count
+        records.append(conversation(question, text(), image=names, audio=sounds))
     path.write_text(json.dumps(records))
 
 
-def make_job(folder, images=RAGGED * 3):
-    """Writes data and a config, and returns the config's path."""
+def make_job(folder, images=RAGGED * 3, clips=None):
+    """Writes data and a config, and returns the config's path. With `clips`, the model also has an audio encoder."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_records(folder / "train.json", images)
-    write_records(folder / "valid.json", [*images[:6], *images[:5]], seed=1)
-    (folder / "job.yaml").write_text(CONFIG.format(folder=folder))
+    write_records(folder / "train.json", images, clips or [0])
+    write_records(folder / "valid.json", [*images[:6], *images[:5]], clips or [0], seed=1)
+    (folder / "job.yaml").write_text(CONFIG.format(folder=folder, audio=AUDIO if clips else ""))
     return folder / "job.yaml"
 
 
@@ -136,18 +146,61 @@ def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=
     return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend))
 
 
-def assert_same(actual, expected):
-    """The promise: losses, norms, evaluation and raw gradients follow the reference."""
-    assert [s.sample_ids for s in actual.steps] == [s.sample_ids for s in expected.steps]
-    for key in ("loss", "grad_norm", "params_norm", "lr", "target_tokens"):
-        ours, theirs = ([getattr(step, key) for step in outcome.steps] for outcome in (actual, expected))
-        assert ours == pytest.approx(theirs, rel=TOLERANCE), key
+def deviations(actual, expected):
+    """How far, relatively, each loss, norm and raw gradient is from the reference's."""
+    found = {}
+
+    def note(name, difference, scale):
+        deviation = float(abs(difference) / scale if difference else 0)
+        found[name] = math.inf if math.isnan(deviation) else deviation
+
+    for ours, theirs in zip(actual.steps, expected.steps, strict=True):
+        assert (ours.sample_ids, ours.target_tokens, ours.lr) == (theirs.sample_ids, theirs.target_tokens, theirs.lr)
+        for key in ("loss", "grad_norm", "params_norm"):
+            mine, right = getattr(ours, key) or 0, getattr(theirs, key) or 0
+            note(f"{key} at step {ours.step}", mine - right, right)
     for ours, theirs in zip(actual.evaluations, expected.evaluations, strict=True):
-        assert ours.valid_loss == pytest.approx(theirs.valid_loss, rel=TOLERANCE)
         assert (ours.valid_accuracy, ours.examples) == (theirs.valid_accuracy, theirs.examples)
-    for ours, theirs in zip(actual.grads, expected.grads, strict=True):
+        note(f"valid_loss at step {ours.step}", ours.valid_loss - theirs.valid_loss, theirs.valid_loss)
+    for step, ours, theirs in zip(actual.steps, actual.grads, expected.grads, strict=True):
         assert ours.keys() == theirs.keys()
         # Some gradients, such as a key bias's, are zero but for rounding.
         floor = 1e-2 * max((float(grad.norm()) for grad in theirs.values()), default=0)
         for name, grad in theirs.items():
-            assert (ours[name] - grad).norm() <= TOLERANCE * max(grad.norm(), floor), name
+            note(f"gradient of {name} at step {step.step}", (ours[name] - grad).norm(), max(grad.norm(), floor))
+    return found
+
+
+def assert_same(actual, expected):
+    """The promise."""
+    beyond = {name: value for name, value in deviations(actual, expected).items() if value > TOLERANCE}
+    assert not beyond, list(beyond.items())[:5]
+
+
+@functools.cache
+def reference(job, overrides=""):
+    """One process's outcome, with other micro-batches than the layouts use."""
+    return train(job, f"{overrides} batch.micro_batch_size=4")
+
+
+SHORT = {
+    "sp": "language.sequence_parallel=true",
+    "dp_last": "use_tp_pp_dp_mapping=true",
+    "zero": "data_parallel=distributed_optimizer",
+    "fsdp2": "data_parallel=torch_fsdp2",
+    "mfsdp": "data_parallel=megatron_fsdp",
+    "ag": "create_all_gather_group=true",
+    "2_instances": "num_distributed_optimizer_instances=2",
+    "no_overlap": "overlap_grad_reduce=false",
+    "full": "recompute_granularity=full",
+    "selective": "recompute_granularity=selective",
+}
+
+
+def parallel(layout):
+    """Overrides for a layout written as in "tp=2 sp; image separate dp=3"."""
+    language, *encoders = (part.split() for part in layout.split(";"))
+    keys = [SHORT.get(word, f"language.{word}") for word in language]
+    for name, placement, *sizes in encoders:
+        keys += [f"encoders.{name}.{word}" for word in (f"placement={placement}", *sizes)]
+    return " ".join(f"parallel.{key}" for key in keys)

@@ -1,11 +1,9 @@
 """Every homogeneous layout gives one process's numbers, on samples of uneven length with ragged images."""
 
-import functools
-
 import pytest
 import torch
 from communication import Recorder
-from harness import TOLERANCE, assert_same, configured, make_job, merged, train, train_on_rank
+from harness import TOLERANCE, assert_same, configured, make_job, merged, parallel, reference, train, train_on_rank
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import default_forward_step
@@ -20,18 +18,6 @@ MODELS = {
     "frozen moe": "model.language.num_experts=4 model.language.num_layers=2 model.language.frozen=true",
     "3 heads": "model.language.num_attention_heads=3 model.language.num_query_groups=1 model.language.kv_channels=8",
     "ten steps": "train.train_iters=10",
-}
-SHORT = {
-    "sp": "language.sequence_parallel=true",
-    "dp_last": "use_tp_pp_dp_mapping=true",
-    "zero": "data_parallel=distributed_optimizer",
-    "fsdp2": "data_parallel=torch_fsdp2",
-    "mfsdp": "data_parallel=megatron_fsdp",
-    "ag": "create_all_gather_group=true",
-    "2_instances": "num_distributed_optimizer_instances=2",
-    "no_overlap": "overlap_grad_reduce=false",
-    "full": "recompute_granularity=full",
-    "selective": "recompute_granularity=selective",
 }
 LAYOUTS = [
     ("ten steps", 2, ""),
@@ -76,21 +62,12 @@ LAYOUTS = [
 ]
 
 
-def parallel(layout):
-    return " ".join(f"parallel.{SHORT.get(word, f'language.{word}')}" for word in layout.split())
-
-
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     (folder / "train.txt").write_text(" ".join(str(n * n) for n in range(200)))
     (folder / "valid.txt").write_text(" ".join(str(n**3) for n in range(50)))
     return make_job(folder)
-
-
-@functools.cache
-def reference(job, overrides):
-    return train(job, f"{overrides} batch.micro_batch_size=4")
 
 
 @pytest.mark.parametrize(("model", "nproc", "layout"), LAYOUTS)

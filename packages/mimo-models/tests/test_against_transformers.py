@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from mimotrain import pgroups
-from mimotrain.mimo_models import ModelDescription, ModelSettings, build_module, fill
+from mimotrain.mimo_models import ModelDescription, ModelSettings, Preprocessor, build_module, fill
 from mimotrain.pgroups.testing import run_ranks
 
 VOCABULARY, IMAGE = 50, 49
@@ -33,6 +34,17 @@ THEIR_NAMES = {
     r"image\.(layers\.\d)\.attention\.(\w)\w+": r"encoder.\1.self_attn.\2_proj",
     r"image\.(layers\.\d)\.mlp\.up": r"encoder.\1.mlp.fc1",
     r"image\.(layers\.\d)\.mlp\.down": r"encoder.\1.mlp.fc2",
+}
+
+WHISPER_NAMES = {
+    "sinusoids": "embed_positions.weight",
+    "^final_norm": "layer_norm",
+    "attention_norm": "self_attn_layer_norm",
+    "mlp_norm": "final_layer_norm",
+    "attention.output": "self_attn.out_proj",
+    r"attention\.(\w)\w+": r"self_attn.\1_proj",
+    "mlp.up": "fc1",
+    "mlp.down": "fc2",
 }
 
 
@@ -144,6 +156,40 @@ def test_llama(tied, lengths):
 @pytest.mark.parametrize("feature_layer", [-1, -2])
 def test_llava(vision, feature_layer):
     run_ranks(compare, 1, vision, False, feature_layer, [11, 14, 20, 10, 9])
+
+
+def compare_whisper():
+    sizes = {"num_mel_bins": 16, "max_source_positions": 10}
+    config = transformers.WhisperConfig(
+        d_model=16, encoder_layers=2, encoder_attention_heads=2, encoder_ffn_dim=64, **sizes
+    )
+    theirs = WhisperEncoder(config)
+    encoder = {"type": "whisper", "num_layers": 2, "hidden_size": 16, "num_attention_heads": 2, **sizes}
+    ours = build({"language": LANGUAGE, "encoders": {"audio": encoder | {"projector": {"type": "linear"}}}})["audio"]
+    torch.testing.assert_close(ours.stem.sinusoids, theirs.embed_positions.weight)
+    for parameter in theirs.parameters():
+        parameter.data.add_(0.2 * torch.randn_like(parameter))
+    projector = torch.nn.Linear(16, 32)
+    weights = theirs.state_dict() | {f"projector.linear.{key}": x for key, x in projector.state_dict().items()}
+
+    def source(piece):
+        name = piece.name.removeprefix("audio.")
+        for old, new in WHISPER_NAMES.items():
+            name = re.sub(old, new, name)
+        return torch.zeros(piece.shape)[piece.box] if name.endswith("k_proj.bias") else weights[name][piece.box]
+
+    fill(ours, source)
+    preprocessor, sizes = Preprocessor(ours.settings), [3200, 7, 321]
+    clips = torch.stack([preprocessor.prepare(torch.randn(size).numpy())["input_features"] for size in sizes])
+    lengths = [preprocessor.count(size) for size in sizes]
+    assert lengths == [10, 1, 2]
+    states = theirs(clips).last_hidden_state
+    expected = projector(torch.cat([state[:length] for state, length in zip(states, lengths, strict=True)]))
+    torch.testing.assert_close(ours({"input_features": clips}, lengths), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_whisper():
+    run_ranks(compare_whisper, 1)
 
 
 def logits_of_b():

@@ -93,6 +93,7 @@ def test_every_rank_of_a_large_job_has_its_own_place():
 
 
 SHAPES = {"language": ModuleShape(4, {"num_attention_heads": 12}, kv_heads=4, experts=4)}
+SEPARATE = {"placement": "separate"}
 SP = {"sequence_parallel": True}
 
 
@@ -114,6 +115,17 @@ SP = {"sequence_parallel": True}
         (2, {"language": {"tp": 2}}, "in a model with experts", "sequence_parallel=true"),
         (3, {"language": {"ep": 2}}, r"does not divide 3 \(dp 3 x cp 1\)", "--nproc 4"),
         (4, {"use_tp_pp_dp_mapping": True, "language": {"ep": 2, "pp": 2}}, "other pipeline groups", "ep=1"),
+        (
+            4,
+            {"language": {"tp": 2, "pp": 2, **SP}, "encoders": {"image": SEPARATE}},
+            "but 3 are left after parallel.encoders.image takes 1 of 4",
+            "--nproc 5",
+        ),
+        (1, {"encoders": {"image": SEPARATE}}, "needs 1 rank", "parallel.encoders.image=null"),
+        (3, {"encoders": {"image": {"placement": "colocated", "tp": 2}}}, "does not fill", "image.tp=1"),
+        (2, {"encoders": {"image": {"placement": "colocated", "pp": 2}}}, "has no pipeline", "image.pp=1"),
+        (3, {"language": {"pp": 2, "vpp": 2}, "encoders": {"image": SEPARATE}}, "vpp 2", "vpp=1"),
+        (2, {"data_parallel": "torch_fsdp2", "encoders": {"image": SEPARATE}}, "does not work with", "=ddp|=null"),
         (2, {"order": "tp-pp"}, "leaves out dp", "order=tp-cp-ep-dp-pp"),
         (2, {"data_parallel": "torch_fsdp2", "language": {"pp": 2}}, "does not work with", "pp=1"),
         (2, {"create_all_gather_group": True}, "does nothing under ddp", "create_all_gather_group=false"),
@@ -122,5 +134,5 @@ SP = {"sequence_parallel": True}
     ],
 )
 def test_a_refusal_gives_the_cause_and_a_way_out(size, layout, cause, way_out):
-    with pytest.raises(LayoutError, match=f"{cause}.*\nRun with .*{way_out}"):
+    with pytest.raises(LayoutError, match=f"{cause}.*\nRun with .*({way_out})"):
         RankMap.of(ParallelSettings(**layout), size, SHAPES)

@@ -35,7 +35,9 @@ def forward_step(batches, model):
 def one_step():
     world = pgroups.start()
     module = wrap([Squares()], pgroups.create_groups(world, pgroups.Grid(range(world.size))))
-    result = StepRunner(module, {}, world.device).run(forward_step, ROWS[world.rank :: world.size], training=True)
+    result = StepRunner({"language": module}, world.device).run(
+        forward_step, ROWS[world.rank :: world.size], training=True
+    )
     norm = norms({"language": shards_of(module)}, "weight", world.device)["language"]
     return result.loss_sum, result.targets, module.unwrapped[0].weight.main_grad, norm
 

@@ -37,7 +37,7 @@ def evaluate(run: Run, feed: Feed) -> EvalRecord:
     for step in feed.steps(
         batched(range(len(feed.corpus)), run.plan.schedule.batch_size(run.progress.consumed_samples))
     ):
-        result = run.run_micro_batches(step.micro_batches, training=False)
+        result = run.run_micro_batches(step, training=False)
         for name, (total, count) in {**result.reports, "loss": (result.loss_sum, result.targets)}.items():
             sums.update({name: total})
             counts.update({name: count})

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from mimotrain.data_collate import StepData, sample_ids
-from mimotrain.pgroups import seed_rngs
+from mimotrain.data_collate import sample_ids
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.evaluation import Evaluation
 from mimotrain.pretrain.forward import ForwardStep, default_forward_step, with_state
@@ -15,6 +14,7 @@ from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.output_dir import prepare_output_dir
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
 from mimotrain.pretrain.run import Run, set_up
+from mimotrain.pretrain.step import train_step
 from mimotrain.pretrain.summary import describe
 
 
@@ -47,7 +47,7 @@ def pretrain(
 def training_steps(run: Run) -> Iterator[StepRecord]:
     started = time.perf_counter()
     for data in run.train.steps(_samples_by_step(run)):
-        yield _train_step(run, data, started)
+        yield train_step(run, data, started)
         started = time.perf_counter()
 
 
@@ -57,30 +57,3 @@ def _samples_by_step(run: Run) -> Iterator[list[int]]:
         size = run.plan.schedule.batch_size(consumed)
         yield sample_ids(run.config.seed, len(run.train.corpus), consumed, size)
         consumed += size
-
-
-def _train_step(run: Run, data: StepData, started: float) -> StepRecord:
-    seed_rngs(run.groups, run.config.seed, run.progress.consumed_samples)
-    run.optimizer.zero_grad()
-    result = run.run_micro_batches(data.micro_batches, training=True)
-    lr, size = run.optimizer.lr, len(data.sample_ids)
-    grad_norm = run.optimizer.update(result.targets) if result.targets else 0.0
-    run.optimizer.advance(size)
-    consumed = run.progress.consumed_samples + size
-    run.progress = Progress(run.progress.step + 1, consumed, consumed * run.config.data.seq_length)
-    return StepRecord(
-        **vars(run.progress),
-        loss=result.loss_sum / result.targets if result.targets else None,
-        grad_norm=grad_norm,
-        params_norm=run.optimizer.parameter_norm(),
-        lr=lr,
-        global_batch_size=size,
-        real_tokens=data.real_tokens,
-        target_tokens=round(result.targets),
-        skipped=not result.targets,
-        step_time_s=time.perf_counter() - started,
-        last=run.progress.step == run.plan.horizon.train_iters,
-        sample_ids=tuple(data.sample_ids),
-        bad_records=tuple(data.skipped.values()),
-        metrics={name: total / count for name, (total, count) in result.reports.items() if count},
-    )

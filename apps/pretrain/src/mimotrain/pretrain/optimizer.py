@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    MegatronOptimizer,
+    OptimizerConfig,
+    ParamKey,
+    get_megatron_optimizer,
+    get_standard_config_overrides,
+)
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from mimotrain.pretrain.config import Config, Horizon, OptimizerSettings
@@ -18,14 +24,15 @@ class Optimizer:
     ) -> None:
         settings = self._settings = config.optimizer
         self._device = device
-        optimizers = {name: _megatron_optimizer(settings, m) for name, m in modules.items() if m.trainable}
-        self._optimizers = list(optimizers.values())
+        self._optimizers = {
+            name: _megatron_optimizer(settings, name, module) for name, module in modules.items() if module.trainable
+        }
         self.shards = {
-            name: shards_of(modules[name], optimizers.get(name)) if name in modules else []
+            name: shards_of(modules[name], self._optimizers.get(name)) if name in modules else []
             for name in ("language", *config.model.encoders)
         }
         """Every module is listed on every rank."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
         self._scheduler = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
             init_lr=0.0,
@@ -42,10 +49,9 @@ class Optimizer:
             wd_incr_style="constant",
         )
 
-    @property
-    def lr(self) -> float:
-        """The rate that the next update applies."""
-        return self._scheduler.get_lr({})
+    def lr(self, module: str | None = None, projector: bool = False) -> float:
+        """The rate that the next update applies to a module, or else to those without a rate of their own."""
+        return self._scheduler.get_lr(self._settings.lr_range(module, projector))
 
     def parameter_norm(self) -> float:
         return math.hypot(*norms(self.shards, "weight", self._device).values())
@@ -54,26 +60,28 @@ class Optimizer:
         self._scheduler.step(samples)
 
     def zero_grad(self) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in self._optimizers.values():
             optimizer.zero_grad()
 
-    def update(self, targets: float) -> float:
-        """Divides the summed gradients by `targets`, clips them and updates. Returns their norm before clipping."""
-        for optimizer in self._optimizers:
+    def gradient_norms(self, targets: float) -> dict[str, float]:
+        """Each module's, for summed gradients that are yet to be divided by `targets`."""
+        for optimizer in self._optimizers.values():
             optimizer.prepare_grads()
-        norm = math.hypot(*norms(self.shards, "grad", self._device).values()) / targets
-        clip = min(1.0, self._settings.clip_grad / (norm + 1e-6)) if self._settings.clip_grad else 1.0
+        return {name: norm / (targets or 1) for name, norm in norms(self.shards, "grad", self._device).items()}
+
+    def update(self, targets: float, grad_norm: float) -> None:
+        """Divides and clips the gradients, in one pass, and updates. Call `gradient_norms` first."""
+        clip = min(1.0, self._settings.clip_grad / (grad_norm + 1e-6)) if self._settings.clip_grad else 1.0
         scale_gradients((shard for held in self.shards.values() for shard in held), clip / targets)
-        for optimizer in self._optimizers:
+        for optimizer in self._optimizers.values():
             optimizer.step_with_ready_grads()
-        return norm
 
 
-def _megatron_optimizer(settings: OptimizerSettings, module: ParallelModule) -> MegatronOptimizer:
-    model_config = module.unwrapped[0].config
+def _megatron_optimizer(settings: OptimizerSettings, name: str, module: ParallelModule) -> MegatronOptimizer:
+    model_config, rates = module.unwrapped[0].config, settings.lr_range(name)
     config = OptimizerConfig(
-        lr=settings.lr,
-        min_lr=settings.min_lr,
+        lr=rates["max_lr"],
+        min_lr=rates["min_lr"],
         weight_decay=settings.weight_decay,
         adam_beta1=settings.adam_beta1,
         adam_beta2=settings.adam_beta2,
@@ -82,9 +90,11 @@ def _megatron_optimizer(settings: OptimizerSettings, module: ParallelModule) -> 
         params_dtype=model_config.params_dtype,
         use_distributed_optimizer=module.chunks[0].ddp_config.use_distributed_optimizer,
     )
+    projector = {ParamKey(name="*projector.*"): settings.lr_range(name, projector=True)}
     return get_megatron_optimizer(
         config,
         module.chunks,
+        get_standard_config_overrides(config) | projector,
         use_gloo_process_groups=config.use_distributed_optimizer,
         pg_collection=module.groups,
         param_group_process_group=module.groups.tp,

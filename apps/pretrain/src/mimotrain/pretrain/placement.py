@@ -1,42 +1,99 @@
-"""Puts the model on the ranks: process groups first, then this rank's part of each module."""
+"""Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
+from mimotrain.data_collate import EncoderShare, Share
 from mimotrain.mimo_models import BuildOptions, ModelDescription, build_module
 from mimotrain.pretrain.config import Config, Plan
-from mimotrain.schedules import ParallelModule, wrap
+from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, wrap
 
 
-def create_groups(
-    config: Config, world: pgroups.World, given: ProcessGroupCollection | None
-) -> tuple[Config, Plan, ProcessGroupCollection]:
-    """The groups, their plan, and the config with the sizes of any groups that were given."""
-    if given is not None:
-        groups, parallel = pgroups.adopt_groups(world, given, config.parallel)
-        config = config.model_copy(update={"parallel": parallel})
-        return config, Plan.of(config, world.size), groups
-    plan = Plan.of(config, world.size)
-    return config, plan, pgroups.create_groups(world, plan.rank_map.grids["language"], config.parallel)
+@dataclass(frozen=True)
+class Seat:
+    """This rank's place in a job."""
 
+    config: Config
+    """With the sizes of any groups that the caller gave."""
+    world: pgroups.World
+    rank_map: pgroups.RankMap
+    groups: dict[str, ProcessGroupCollection]
+    """Of the modules that this rank holds a part of."""
 
-def build_modules(
-    config: Config, description: ModelDescription, groups: ProcessGroupCollection, device: torch.device
-) -> dict[str, ParallelModule]:
-    parallel = config.parallel
-    bf16 = config.precision == "bf16" or (config.precision == "auto" and device.type == "cuda")
-    options = BuildOptions(
-        dtype=torch.bfloat16 if bf16 else torch.float32,
-        chunks=parallel.language.vpp,
-        sequence_parallel=parallel.language.sequence_parallel,
-        recompute=parallel.recompute_granularity,
-    )
-    modules = {}
-    # Encoders live on the stage that embeds the row.
-    for name in ("language", *(config.model.encoders if groups.pp.rank() == 0 else ())):
-        chunks = build_module(description, name, groups, device=device, seed=config.seed, options=options)
-        # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
-        overlap = parallel.overlap_grad_reduce and name == "language"
-        modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap)
-    return modules
+    @classmethod
+    def take(cls, config: Config, world: pgroups.World, given: ProcessGroupCollection | None, consumed: int) -> Self:
+        if given is not None:
+            given, parallel = pgroups.adopt_groups(world, given, config.parallel)
+            config = config.model_copy(update={"parallel": parallel})
+        rank_map = Plan.of(config, world.size, consumed).rank_map
+        groups: dict[str, ProcessGroupCollection] = {}
+        for name, grid in rank_map.grids.items():
+            if name == "language" or name in config.parallel.encoders:
+                collection = given or pgroups.create_groups(world, grid, config.parallel)
+                if world.rank in grid.ranks:
+                    groups[name] = collection
+            elif "language" in groups and groups["language"].pp.rank() == 0:
+                groups[name] = groups["language"]  # A homogeneous encoder lives on the stage that embeds the row.
+        return cls(config, world, rank_map, groups)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        bf16 = self.config.precision == "bf16" or (self.config.precision == "auto" and self.world.device.type == "cuda")
+        return torch.bfloat16 if bf16 else torch.float32
+
+    def share(self) -> Share:
+        layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids
+        replica = {name: groups.dp.rank() for name, groups in self.groups.items()}
+        first_stage = {name for name, groups in self.groups.items() if groups.pp.rank() == 0}
+        return Share(
+            replicas=grids["language"].dp,
+            replica=replica.get("language"),
+            micro_batch_size=self.config.batch.micro_batch_size,
+            pad_multiple=(layout.tp if layout.sequence_parallel else 1) * (2 * layout.cp if layout.cp > 1 else 1),
+            count_multiple=layout.pp if layout.vpp > 1 else 1,  # The interleaved schedule takes pp at a time.
+            decode=frozenset(first_stage - {"language", *placed}),
+            routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
+        )
+
+    def build(self, description: ModelDescription) -> dict[str, ParallelModule]:
+        parallel, modules = self.config.parallel, {}
+        for name, groups in self.groups.items():
+            options = BuildOptions(
+                dtype=self.dtype,
+                chunks=parallel.language.vpp,
+                sequence_parallel=parallel.language.sequence_parallel,
+                split_encoder=name in parallel.encoders,
+                recompute=parallel.recompute_granularity,
+            )
+            chunks = build_module(
+                description, name, groups, device=self.world.device, seed=self.config.seed, options=options
+            )
+            # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
+            overlap = parallel.overlap_grad_reduce and name == "language"
+            modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap)
+        return modules
+
+    def runner(self, modules: dict[str, ParallelModule]) -> StepRunner:
+        placements = {name: self._placement(name) for name in self.config.model.encoders}
+        return StepRunner(modules, self.world.device, placements)
+
+    def _placement(self, name: str) -> Placement:
+        if name not in self.config.parallel.encoders:
+            return Placement()
+        language, grid = self.rank_map.grids["language"], self.rank_map.grids[name]
+        encoder = self.config.model.encoders[name]
+        receivers, senders = language.replicas(stage=0), grid.replicas(stage=grid.pp - 1)
+        bridge = Bridge(
+            language_ranks=receivers,
+            encoder_ranks=senders,
+            group=self.world.group_of({rank for replica in (*receivers, *senders) for rank in replica}),
+            width=self.config.model.language.hidden_size,
+            dtype=self.dtype,
+            device=self.world.device,
+            trainable=not (encoder.frozen and encoder.projector.frozen),
+        )
+        return Placement(self.config.parallel.encoders[name].placement, bridge, language_stages=language.pp)

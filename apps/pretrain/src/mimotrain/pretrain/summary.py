@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from mimotrain.pgroups import Grid
 from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.run import Run
 
@@ -14,14 +15,19 @@ def describe(run: Run) -> RunInfo:
     sizes = sum(run.world.share(held).values(), Counter[str]())
     valid = f", {len(run.valid.corpus):,} held out" if run.valid else ""
     steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
-    dtype = next(iter(run.modules.values())).unwrapped[0].config.params_dtype
-    parallel, grid = run.config.parallel, run.plan.rank_map.grids["language"]
-    axes = ", ".join(f"{axis} {size}" for axis in ("tp", "cp", "ep", "pp", "dp") if (size := getattr(grid, axis)) > 1)
+    parallel, grids = run.config.parallel, run.plan.rank_map.grids
+    layouts = [f"language {_sizes(grids['language'])}"]
+    layouts += [f"{name} {layout.placement} {_sizes(grids[name])}" for name, layout in parallel.encoders.items()]
     lines = (
-        f"device  {run.world.device.type} x {run.world.size}, {str(dtype).removeprefix('torch.')}",
-        *([f"layout  {axes}, {parallel.data_parallel}"] if axes else []),
+        f"device  {run.world.device.type} x {run.world.size}, {str(run.seat.dtype).removeprefix('torch.')}",
+        f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {', '.join(f'{name} {size:,}' for name, size in sizes.items())} parameters",
         f"data    {len(run.train.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
     return RunInfo(run.progress, run.plan.horizon.train_iters, run.world.rank, lines)
+
+
+def _sizes(grid: Grid) -> str:
+    axes = [axis for axis in ("tp", "cp", "ep", "pp") if getattr(grid, axis) > 1]
+    return " ".join(f"{axis} {getattr(grid, axis)}" for axis in (*axes, "dp"))

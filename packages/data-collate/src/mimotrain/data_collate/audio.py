@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .settings import DataError
 
 if TYPE_CHECKING:
-    from soundfile import SoundFile  # type: ignore[import-untyped]
+    from soundfile import SoundFile
 
 # libsndfile opens half of a WAV or AIFF file as a shorter clip, and says so only in its log.
 _MISSING_BYTES = re.compile(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -46,7 +46,7 @@ def measure_audio(path: str) -> Duration:
 
 def read_audio(path: str, rate: int, size: int) -> NDArray[np.float32]:
     """Decode the whole file to mono at `rate`. Raise unless that gives the `size` samples that its header promised."""
-    import soxr  # type: ignore[import-untyped]
+    import soxr
 
     with _open(path) as file:
         channels = file.read(file.frames, dtype="float32", always_2d=True)

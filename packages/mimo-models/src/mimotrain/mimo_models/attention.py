@@ -70,9 +70,12 @@ def _attend_across_ranks(
     outputs = []
     for queries, (sample, start, end) in zip(query.split([end - start for _, start, end in spans]), spans, strict=True):
         past = samples[sample][None, :end]
-        if start:
-            # Kernels that take this mask want as many key heads as query heads.
+        mask: dict[str, Any] = {"is_causal": True}
+        if start and query.is_cuda:
+            # The kernels that apply this mask without building it want as many key heads as query heads.
             past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
-        mask = {"attn_mask": causal_lower_right(end - start, end)} if start else {"is_causal": True}
+            mask = {"attn_mask": causal_lower_right(end - start, end)}
+        elif start:
+            mask = {"attn_mask": torch.ones(end - start, end, dtype=torch.bool).tril(start)}
         outputs.append(_attend(queries[None], past[:, :, 0], past[:, :, 1], dropout, **mask)[0])
     return torch.cat(outputs)

@@ -11,8 +11,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor
 
-from .description import ModelDescription
-from .layers import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+from .audio import AudioStem
+from .description import ModelDescription, layers_by_stage
+from .layers import LINEARS, BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
 from .vision import VisionStem
 
 
@@ -21,43 +22,62 @@ def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
-_ACTIVATIONS = {"clip": _quick_gelu, "siglip": partial(F.gelu, approximate="tanh")}
+_ACTIVATIONS = {"clip": _quick_gelu, "siglip": partial(F.gelu, approximate="tanh"), "whisper": F.gelu}
 
 
 class Encoder(torch.nn.Module):
-    """Media items in, one row of the language model's width per placeholder out."""
+    """One pipeline stage of an encoder: media items in, one row of the language model's width per placeholder out."""
 
     def __init__(
         self, description: ModelDescription, name: str, groups: ProcessGroupCollection, options: BuildOptions
     ) -> None:
         super().__init__()
         self.settings = settings = description.settings.encoders[name]
-        self.pg_collection = groups
-        self.config = transformer_config(
-            settings, groups, options, num_layers=settings.used_layers, activation_func=_ACTIVATIONS[settings.type]
-        )
-        self.stem = VisionStem(settings, self.config)
-        layers = TransformerBlockSubmodules([layer_spec(**attention_parts(), **mlp_parts())] * settings.used_layers)
-        self.decoder = TransformerBlock(self.config, layers, post_process=False, pg_collection=groups)
-        self.requires_grad_(not settings.frozen)
+        self.pg_collection, self.width = groups, description.settings.language.hidden_size
+        stage, stages = (groups.pp.rank(), groups.pp.size()) if options.split_encoder else (0, 1)
+        self.pre_process, self.post_process = stage == 0, stage == stages - 1
+        *earlier, count = layers_by_stage(settings.used_layers, stages)[: stage + 1]
+        self._first_block = sum(earlier)
 
-        width = description.settings.language.hidden_size
-        config = transformer_config(settings, groups, options, num_layers=1, hidden_size=width, ffn_hidden_size=width)
-        kind = "affine" if settings.projector.type == "linear" else "mlp"
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
-            self.projector = MultimodalProjector(config, LINEARS, kind, settings.hidden_size, pg_collection=groups)
-        self.projector.requires_grad_(not settings.projector.frozen)
+        activation = _ACTIVATIONS[settings.type]
+        self.config = transformer_config(settings, groups, options, num_layers=count, activation_func=activation)
+        if self.pre_process:
+            self.stem = AudioStem(settings) if settings.modality == "audio" else VisionStem(settings, self.config)
+        layers = TransformerBlockSubmodules([layer_spec(**attention_parts(), **mlp_parts())] * count)
+        self.decoder = TransformerBlock(self.config, layers, post_process=False, pg_collection=groups)
+        # Whisper's last hidden state comes after a norm; those of CLIP and SigLIP come before theirs.
+        normed = self.post_process and settings.type == "whisper" and settings.used_layers == settings.num_layers
+        self.final_norm = Norm(self.config, settings.hidden_size, settings.layernorm_epsilon) if normed else None
+        if settings.frozen:
+            self.requires_grad_(False)
+
+        if self.post_process:
+            sizes = {"num_layers": 1, "hidden_size": self.width, "ffn_hidden_size": self.width}
+            config = transformer_config(settings, groups, options, **sizes)
+            kind = "affine" if settings.projector.type == "linear" else "mlp"
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
+                self.projector = MultimodalProjector(config, LINEARS, kind, settings.hidden_size, pg_collection=groups)
+            self.projector.requires_grad_(not settings.projector.frozen)
 
     def block_of(self, layer: int) -> int:
         """The block of the whole encoder that this stage's `layer` is."""
-        return layer
+        return self._first_block + layer
 
-    def blank_inputs(self) -> tuple[dict[str, Tensor], list[int]]:
-        """Arguments for one item of no content."""
-        return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}, [1]
+    def blank_inputs(self) -> dict[str, Tensor]:
+        """One item of no content."""
+        return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}
 
-    def forward(self, inputs: Mapping[str, Tensor], lengths: list[int]) -> Tensor:
-        """Returns [sum(lengths), width], item by item."""
-        hidden = self.decoder(self.stem(inputs), attention_mask=None)
-        # CLIP's class token comes first and has no placeholder.
-        return self.projector(hidden[-lengths[0] :].transpose(0, 1).flatten(0, 1))
+    def forward(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> Tensor:
+        """Returns [sum(lengths), width], item by item. Between stages, hidden states go in and out."""
+        if isinstance(inputs, Tensor):
+            hidden = inputs.detach() if self.settings.frozen else inputs
+        else:
+            hidden = self.stem(inputs)
+        hidden = self.decoder(hidden, attention_mask=None)
+        if not self.post_process:
+            return hidden
+        # CLIP's class token has no placeholder, and neither has the silence that pads a clip.
+        first = int(self.settings.type == "clip")
+        items = hidden[first : first + max(lengths)].unbind(1)
+        rows = torch.cat([item[:length] for item, length in zip(items, lengths, strict=True)])
+        return self.projector(self.final_norm(rows) if self.final_norm else rows)

@@ -32,6 +32,8 @@ class BuildOptions:
     """Of the language model, per pipeline stage."""
     sequence_parallel: bool = False
     """For the language model."""
+    split_encoder: bool = False
+    """Whether an encoder takes the pipeline of its groups, or lies whole on this stage."""
     recompute: Literal["selective", "full"] | None = None
 
 

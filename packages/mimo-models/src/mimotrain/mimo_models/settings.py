@@ -114,12 +114,16 @@ class ProjectorSettings(_Settings):
 class EncoderSettings(TransformerSettings):
     """An encoder and its projector."""
 
-    type: Literal["clip", "siglip"]
+    type: Literal["clip", "siglip", "whisper"]
     """The architecture, which also gives the modality."""
     image_size: PositiveInt = 224
     """Side of the square that images are resized to, in pixels."""
     patch_size: PositiveInt = 16
     """Side of a patch, in pixels. Each patch becomes one token."""
+    num_mel_bins: PositiveInt = 80
+    """Frequency bands of Whisper's spectrogram."""
+    max_source_positions: Annotated[int, Field(ge=2)] = 1500
+    """Whisper's window, in tokens of 20 ms. Every clip is padded to it, and a longer one is a bad record."""
     feature_layer: int = -1
     """The hidden state that is projected, counted as in transformers: -1 follows the last block, -2 the one before."""
     projector: ProjectorSettings = ProjectorSettings()
@@ -127,7 +131,7 @@ class EncoderSettings(TransformerSettings):
 
     @property
     def modality(self) -> Literal["image", "audio"]:
-        return "image"
+        return "audio" if self.type == "whisper" else "image"
 
     @property
     def patches(self) -> int:
@@ -141,6 +145,12 @@ class EncoderSettings(TransformerSettings):
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
         _ = self.head_size
+        audio = self.modality == "audio"
+        for name in ("image_size", "patch_size") if audio else ("num_mel_bins", "max_source_positions"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does nothing for type {self.type}. Remove it")
+        if audio and self.hidden_size % 2:
+            raise ValueError(f"Whisper's position embeddings need an even hidden_size, not {self.hidden_size}")
         if self.patch_size > self.image_size:
             raise ValueError(f"patch_size {self.patch_size} is larger than image_size {self.image_size}")
         if not 1 <= abs(self.feature_layer) <= self.num_layers:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .audio import sinusoids
 from .names import Piece
 from .settings import TransformerSettings
 
@@ -33,6 +34,8 @@ def initial_weights(settings: TransformerSettings, seed: int) -> WeightSource:
             return torch.zeros(shape)
         if name.endswith("_norm.weight"):
             return torch.ones(shape)
+        if name.endswith(".sinusoids"):
+            return sinusoids(*shape)
         std = settings.init_method_std
         if ".layers." in name and name.endswith((".output.weight", ".down.weight")):
             std /= (2 * settings.num_layers) ** 0.5  # As in Megatron, for layers that add to the residual stream.

@@ -23,6 +23,8 @@ def adopt_groups(
 
     Every rank sees every rank's groups, so all of them raise the same `LayoutError`.
     """
+    if settings.encoders:
+        raise LayoutError("groups passed in are those of a homogeneous model. Leave them out, or parallel.encoders.")
     given = {name: group for name, group in vars(groups).items() if isinstance(group, dist.ProcessGroup)}
     everyone = world.share({name: dist.get_process_group_ranks(group) for name, group in given.items()})
     sizes = {axis: len(everyone[0].get(axis, [0])) for axis in ("tp", "cp", "pp")}

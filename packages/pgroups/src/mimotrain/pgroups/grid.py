@@ -47,6 +47,11 @@ class Grid:
         dense, expert = self._axes(expert=False), self._axes(expert=True)
         return {axis: index // stride % size for axis, (stride, size) in (dense | {"ep": expert["ep"]}).items()}
 
+    def replicas(self, stage: int) -> list[list[int]]:
+        """For each data-parallel replica, its ranks on one pipeline stage."""
+        on_stage = {pipeline[stage] for pipeline in self.groups("pp")}
+        return [ranks for ranks in self.groups("tp_cp") if ranks[0] in on_stage]
+
     def groups(self, name: str) -> list[list[int]]:
         """Every group of one kind, named as in `ProcessGroupCollection`, as lists of global ranks."""
         # Gloo and all-gather groups have the members of the group that they are named after.

@@ -48,22 +48,30 @@ class RankMap:
     @classmethod
     def _place(cls, settings: ParallelSettings, world_size: int, shapes: Mapping[str, ModuleShape]) -> Self:
         layout, instances = settings.language, settings.num_distributed_optimizer_instances
-        language = Grid(range(world_size), layout.tp, layout.cp, layout.ep, layout.pp, settings.rank_order, instances)
-        return cls(settings, world_size, dict.fromkeys(["language", *shapes], language), shapes)
+        order = settings.rank_order
+        taken = {n: e.tp * e.pp * (e.dp or 1) for n, e in settings.encoders.items() if e.placement == "separate"}
+        end = world_size - sum(taken.values())
+        language = Grid(range(end), layout.tp, layout.cp, layout.ep, layout.pp, order, instances)
+        grids = dict.fromkeys(["language", *shapes, *settings.encoders], language)
+        for name in grids:
+            if encoder := settings.encoders.get(name):
+                ranks = range(end, end := end + taken[name]) if name in taken else language.ranks
+                grids[name] = Grid(ranks, tp=encoder.tp, pp=encoder.pp, order=order)
+        return cls(settings, world_size, grids, shapes)
 
     def _problems(self) -> Iterator[str]:
         """Only the first is of use: each rule relies on those before it."""
-        layout, language = self.settings.language, self.grids["language"]
-        sizes = {axis: size for axis in ("tp", "cp", "pp", "dp") if (size := getattr(layout, axis) or 1) > 1}
-        product = " x ".join(f"{axis} {size}" for axis, size in sizes.items()) or "dp 1"
-        needed, there = layout.tp * layout.cp * layout.pp * (layout.dp or 1), len(language.ranks)
-        if there % needed or (layout.dp and there != needed):
-            amount = needed if layout.dp else f"a multiple of {needed}"
-            yield f"parallel.language needs {amount} ranks ({product}), but the job has {there}."
-        yield from rules.order_problems(language)
-        experts = self.shapes["language"].experts if self.shapes else layout.ep * (layout.ep > 1)
-        yield from rules.language_problems(self.settings, language, experts)
-        yield from rules.wrapper_problems(self.settings, language)
+        settings, language = self.settings, self.grids["language"]
+        yield from rules.count_problems(settings, self.world_size, self.grids)
+        for name in settings.encoders:
+            yield from rules.encoder_problems(settings, name, self.grids[name])
+        for grid in self.grids.values():
+            yield from rules.order_problems(grid)
+        experts = self.shapes["language"].experts if self.shapes else language.ep * (language.ep > 1)
+        yield from rules.language_problems(settings, language, experts)
+        yield from rules.wrapper_problems(settings, language)
         for name, shape in self.shapes.items():
-            chunks = layout.pp * layout.vpp if name == "language" else 1
-            yield from rules.shape_problems("parallel.language", language, chunks, shape)
+            key, chunks = "parallel.language", language.pp * settings.language.vpp if name == "language" else 1
+            if name in settings.encoders:
+                key, chunks = f"parallel.encoders.{name}", self.grids[name].pp
+            yield from rules.shape_problems(key, self.grids[name], chunks, shape)

@@ -34,7 +34,8 @@ def _candidates(settings: ParallelSettings, world_size: int) -> Iterator[Sequenc
         for smaller in range(value - 1, 0, -1) if type(value) is int else ():
             yield [(path, smaller)]
         yield [(path, default)]
-    defaults = [(path, default) for path, _, default in chosen]
+    # An encoder's keys go with its whole entry.
+    defaults = [(path, default) for path, _, default in chosen if len(path) < 3]
     for count in (2, 3, len(defaults)):
         yield from itertools.combinations(defaults, count)
     # The batch may not suit any dp that is left. cp fits every model, so it can take up the ranks.
@@ -49,14 +50,22 @@ def _chosen(settings: BaseModel, path: tuple[str, ...] = ()) -> Iterator[tuple[t
         value = getattr(settings, name)
         if isinstance(value, BaseModel):
             yield from _chosen(value, (*path, name))
-        elif value != field.default and name not in _NO_PART_IN_LAYOUT:
+        elif isinstance(value, dict):
+            for key, inner in value.items():
+                yield from _chosen(inner, (*path, name, key))
+                yield (*path, name, key), inner, None
+        elif not field.is_required() and value != field.default and name not in _NO_PART_IN_LAYOUT:
             yield (*path, name), value, field.default
 
 
 def _changed(settings: Any, changes: Sequence[Change]) -> Any:
     for (name, *rest), value in changes:
-        inner = _changed(getattr(settings, name), [(tuple(rest), value)]) if rest else value
-        settings = settings.model_copy(update={name: inner})
+        fields = dict(settings)
+        fields[name] = _changed(fields[name], [(tuple(rest), value)]) if rest else value
+        if isinstance(settings, dict):
+            settings = {key: inner for key, inner in fields.items() if inner is not None}
+        else:
+            settings = settings.model_copy(update=fields)
     return settings
 
 

@@ -21,6 +21,37 @@ class ModuleShape:
     experts: int = 0
 
 
+def count_problems(settings: ParallelSettings, world_size: int, grids: Mapping[str, Grid]) -> Iterator[str]:
+    layout, left = settings.language, len(grids["language"].ranks)
+    needed = layout.tp * layout.cp * layout.pp * (layout.dp or 1)
+    if left and left % needed == 0 and not (layout.dp and left != needed):
+        return
+    sizes = {axis: size for axis in ("tp", "cp", "pp", "dp") if (size := getattr(layout, axis) or 1) > 1}
+    product = " x ".join(f"{axis} {size}" for axis, size in sizes.items())
+    amount = f"{'' if layout.dp else 'a multiple of '}{needed} ranks ({product})" if sizes else "1 rank"
+    takers = " and ".join(
+        f"parallel.encoders.{name} takes {len(grids[name].ranks)}"
+        for name, encoder in settings.encoders.items()
+        if encoder.placement == "separate"
+    )
+    there = f"{left} are left after {takers} of {world_size}" if takers else f"the job has {world_size}"
+    yield f"parallel.language needs {amount}, but {there}."
+
+
+def encoder_problems(settings: ParallelSettings, name: str, grid: Grid) -> Iterator[str]:
+    layout, key, ranks = settings.encoders[name], f"parallel.encoders.{name}", len(grid.ranks)
+    if layout.placement == "colocated":
+        if layout.pp > 1:
+            yield f"{key}.pp {layout.pp} needs placement separate: a colocated encoder has no pipeline."
+        if ranks % layout.tp or layout.dp not in (None, grid.dp):
+            sizes = f"tp {layout.tp}" + (f" x dp {layout.dp}" if layout.dp else "")
+            yield f"{key} is colocated, but {sizes} does not fill the language model's {ranks} ranks."
+    elif settings.language.vpp > 1:
+        yield f"{key} is separate, which does not work with parallel.language.vpp {settings.language.vpp}."
+    if settings.data_parallel in _FSDPS:
+        yield f"{key} does not work with parallel.data_parallel {settings.data_parallel}."
+
+
 def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
     """`key` is the part of `parallel` that gave the module its grid."""
     for name, size in shape.split_by_tp.items():

@@ -38,6 +38,19 @@ class LanguageLayout(_Settings):
     """Also split the norms and residuals of a row over the tensor-parallel ranks."""
 
 
+class EncoderLayout(_Settings):
+    """An encoder's own layout. Its dp need not be related to the language model's."""
+
+    placement: Literal["colocated", "separate"]
+    """On the language model's ranks, or on ranks of its own, which come after them."""
+    tp: PositiveInt = 1
+    """Tensor-parallel ranks."""
+    pp: PositiveInt = 1
+    """Pipeline stages, for a separate encoder."""
+    dp: PositiveInt | None = None
+    """Replicas. Default: 1 if separate, and the language model's ranks / tp if colocated."""
+
+
 class ParallelSettings(_Settings):
     """How the ranks share the work."""
 
@@ -48,7 +61,7 @@ class ParallelSettings(_Settings):
     data_parallel: DataParallel = "ddp"
     """What replicas split between them: nothing (ddp), the optimizer's state, or also weights and gradients (FSDP)."""
     num_distributed_optimizer_instances: PositiveInt = 1
-    """Copies of the distributed optimizer's state, each split over its share of dp x cp."""
+    """Copies of the distributed optimizer's state, each split over its share of the language model's dp x cp."""
     overlap_grad_reduce: bool = True
     """Reduce the language model's gradients during the last backward pass. The FSDPs always do."""
     create_all_gather_group: bool = False
@@ -59,6 +72,8 @@ class ParallelSettings(_Settings):
     """How long a rank waits for another before it gives up."""
     language: LanguageLayout = LanguageLayout()
     """The language model's layout."""
+    encoders: dict[str, EncoderLayout] = {}
+    """Layouts by encoder name. An encoder that is not listed shares the language model's ranks and layout."""
 
     @property
     def rank_order(self) -> str:

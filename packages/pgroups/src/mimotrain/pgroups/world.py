@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -37,6 +38,14 @@ class World:
         if anyone:
             dist.all_gather_object(values, value, group=self.host_group)
         return {rank: value for rank, value in enumerate(values) if value is not None}
+
+    def group_of(self, ranks: Collection[int]) -> dist.ProcessGroup:
+        """A new group for sends and receives. Every rank of the job must call this, whether in `ranks` or not."""
+        group = cast(dist.ProcessGroup, dist.new_group(sorted(ranks), timeout=self.timeout))
+        if self.rank in ranks:
+            # NCCL wants every rank of a group in its first operation, and a send involves two.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
 
 
 def start(timeout: timedelta = timedelta(minutes=30)) -> World:

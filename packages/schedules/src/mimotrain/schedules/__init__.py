@@ -1,14 +1,18 @@
 """Runs a step's micro-batches forward and backward, across stages and modules."""
 
+from .bridge import Bridge
 from .gradients import norms, scale_gradients
-from .runner import LossFunction, StepResult, StepRunner
+from .runner import Placement, StepResult, StepRunner
 from .shards import Shard, shards_of
 from .stage import Stage
+from .tally import LossFunction
 from .wrappers import ParallelModule, wrap
 
 __all__ = [
+    "Bridge",
     "LossFunction",
     "ParallelModule",
+    "Placement",
     "Shard",
     "Stage",
     "StepResult",

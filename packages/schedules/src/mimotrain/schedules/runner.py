@@ -3,22 +3,34 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
+from .bridge import Bridge
+from .clock import Clock
+from .encoding import EncoderStage
+from .link import Link
+from .pipeline import Pipeline
 from .stage import Stage
-from .tally import Tally
+from .tally import LossFunction, Tally
 from .wrappers import ParallelModule
 
-type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, Any]]]
-"""Takes a forward step's output. Returns the loss summed over targets, the number of targets, and values to log."""
-
 type StepFunction = Callable[[Iterator[Any], Stage], tuple[Any, LossFunction]]
+type Rounds = Sequence[Mapping[str, Any]]
+"""For each micro-batch of a step: the `route` of all replicas' items, and this rank's `inputs` and `lengths`."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an encoder runs."""
+
+    kind: Literal["homogeneous", "colocated", "separate"] = "homogeneous"
+    bridge: Bridge | None = None
+    """None for a homogeneous encoder."""
+    language_stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -30,83 +42,121 @@ class StepResult:
     """What the loss and the gradients are to be divided by."""
     reports: dict[str, tuple[float, float]]
     """Sum and count of each value that the loss function reported."""
+    times: dict[str, tuple[float, float]]
+    """Seconds that each module's busiest rank computed and waited."""
     first_choices: list[Tensor | None]
     """In evaluation, on one rank of each replica: the model's likeliest tokens for each micro-batch."""
 
 
 class StepRunner:
-    """Runs micro-batches through a language model and its encoders."""
+    """Runs micro-batches through a language model and its encoders, wherever they are placed."""
 
-    def __init__(self, language: ParallelModule, encoders: Mapping[str, ParallelModule], device: torch.device) -> None:
-        self._language, self._encoders, self._device = language, encoders, device
-        sources = {name: partial(_encode, encoder, device) for name, encoder in encoders.items()}
-        self._stages = [
-            Stage(wrapped, unwrapped, sources if index == 0 else {})
-            for index, (wrapped, unwrapped) in enumerate(zip(language.chunks, language.unwrapped, strict=True))
-        ]
-        config, no_sync = self._stages[0].config, [chunk.no_sync for chunk in language.chunks]
-        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        self._communicator = P2PCommunicator(language.groups.pp, config)
+    def __init__(
+        self,
+        modules: Mapping[str, ParallelModule],
+        device: torch.device,
+        placements: Mapping[str, Placement] | None = None,
+    ) -> None:
+        """`modules` are those that this rank holds a part of. `placements` has every encoder of the model."""
+        self._modules, self._device, self._placements = modules, device, dict(placements or {})
+        self._clock, language = Clock(device), modules.get("language")
+        self._encoders = {name: EncoderStage(module, device) for name, module in modules.items() if name != "language"}
+        self._links = {
+            name: Link(name, placement.bridge, language.groups.cp if language else None)
+            for name, placement in self._placements.items()
+            if placement.bridge and (language or name in modules)
+        }
+        self._colocated = [name for name in self._links if self._placements[name].kind == "colocated"]
+        separate = {name: link for name, link in self._links.items() if name not in self._colocated}
 
-    def run(self, forward_step: StepFunction, micro_batches: Sequence[Any], *, training: bool) -> StepResult:
-        """Runs this replica's micro-batches. Training leaves the gradients summed over all targets of all ranks."""
-        for module in (self._language, *self._encoders.values()):
+        self._name = "language" if language else next(iter(modules))
+        stages: list[Any] = [self._encoders.get(self._name)]
+        if language:
+            sources = {name: partial(self._features, name) for name in self._placements}
+            stages = [Stage(*chunk, sources) for chunk in zip(language.chunks, language.unwrapped, strict=True)]
+        later = 0 if language else self._placements[self._name].language_stages
+        timers = self._clock.timers_for(self._name)
+        self._pipeline = Pipeline(self._name, modules[self._name], stages, separate, later, timers, device)
+
+    def run(
+        self,
+        forward_step: StepFunction,
+        micro_batches: Sequence[Any],
+        rounds: Mapping[str, Rounds] | None = None,
+        *,
+        training: bool,
+        seed: Callable[[str], None] = lambda module: None,
+    ) -> StepResult:
+        """Runs one step. Training leaves each module's gradients summed over all targets of all ranks.
+
+        `rounds` has the media of each encoder that is not homogeneous. `seed` is called before a module's passes.
+        """
+        rounds, tally = rounds or {}, Tally(self._device)
+        for module in self._modules.values():
             for chunk in module.chunks:
                 chunk.train(training)
                 if training:
                     chunk.zero_grad_buffer()
+        for name, link in self._links.items():
+            link.begin((media["route"] for media in rounds[name]), training)
 
-        groups, tally = self._language.groups, Tally(self._device)
-        first_choices: list[Tensor | None] = []
-
-        def scored(loss_function: LossFunction, output: Any) -> tuple[Tensor, int, None]:
-            loss, count, report = _checked(loss_function(output))
-            # Tensor- and context-parallel ranks all see the whole row's loss.
-            if groups.tp_cp.rank() == 0:
-                tally.add(loss, count, report)
-                if not training:
-                    first_choices.append(self._language.unwrapped[-1].first_choices)
-            return loss, 0, None
-
-        def step(batches: Iterator[Any], stage: Stage) -> tuple[Any, Any]:
-            output, loss_function = forward_step(batches, stage)
-            return output, partial(scored, loss_function)
-
+        self._clock.switch(None)
         with torch.set_grad_enabled(training):
-            get_forward_backward_func(groups.pp.size(), len(self._stages) if len(self._stages) > 1 else None)(
-                forward_step_func=step,
-                data_iterator=[iter(micro_batches) for _ in self._stages],
-                model=self._stages,
-                num_microbatches=len(micro_batches),
-                seq_length=1,  # Rows vary in length, so stages send their shapes.
-                micro_batch_size=1,
-                forward_only=not training,
-                p2p_communicator=self._communicator,
-                pg_collection=groups,
-            )
+            features = {name: self._encode_ahead(name, rounds[name], seed) for name in self._colocated}
+            seed(self._name)
+            if self._name == "language":
+                self._pipeline.run(partial(self._language_step, forward_step, tally), micro_batches, training)
+            else:
+                # A frozen encoder, or a frozen stage of one, only ever goes forward.
+                backward = training and self._modules[self._name].trainable
+                self._pipeline.run(lambda media, stage: (stage(next(media)), None), rounds[self._name], backward)
+            for name in self._colocated:
+                self._backward_behind(name, features.pop(name))
         if training:
-            # Without a count: every module is divided by the same one afterwards.
-            finalize_model_grads(self._language.chunks, None, pg_collection=groups)
-            for encoder in self._encoders.values():
-                encoder.chunks[0].finish_grad_sync()
-        return StepResult(*tally.reduce(), first_choices)
+            self._finalize_gradients()
+        times = self._clock.collect(["language", *self._placements], self._modules)
+        return StepResult(*tally.reduce(), times, tally.first_choices)
 
+    def _language_step(self, forward_step: StepFunction, tally: Tally, batches: Iterator[Any], stage: Stage) -> Any:
+        output, loss_function = forward_step(batches, stage)
+        # Tensor- and context-parallel ranks all see the whole row's loss, so one of them counts it.
+        counts = self._modules["language"].groups.tp_cp.rank() == 0
+        return output, partial(tally.score, loss_function, stage, counts)
 
-def _encode(encoder: ParallelModule, device: torch.device, media: Mapping[str, Any]) -> Tensor | None:
-    inputs, lengths = media["inputs"], media["lengths"].tolist()
-    rows = sum(lengths)
-    if not rows:
-        if not encoder.sharded:
-            return None
-        # The other replicas gather the weights, so this one runs too. None of its rows is used.
-        inputs, lengths = encoder.unwrapped[0].blank_inputs()
-    return encoder.chunks[0]({key: x.to(device, non_blocking=True) for key, x in inputs.items()}, lengths)[:rows]
+    def _features(self, name: str, media: Mapping[str, Any]) -> Tensor | None:
+        if name in self._links:
+            if isinstance(media["inputs"], dict) and media["inputs"]:
+                raise ValueError(f"the forward step replaced the inputs of {name}, but they have already been encoded")
+            return self._links[name].take()
+        self._clock.switch(name)
+        features = self._encoders[name](media)
+        self._clock.switch("language")
+        if features.requires_grad:
+            features.register_hook(lambda grad: self._clock.switch(name))
+        return features if len(features) or features.requires_grad else None
 
+    def _encode_ahead(self, name: str, rounds: Rounds, seed: Callable[[str], None]) -> list[Tensor]:
+        """Encodes the whole step first, so that any pipeline can then run on the features as on plain inputs."""
+        seed(name)
+        self._clock.switch(name)
+        features = [self._encoders[name](media) for media in rounds]
+        self._clock.switch(None)
+        for rows in features:
+            self._links[name].send_forward(rows)
+        return features if self._links[name].goes_back else []
 
-def _checked(returned: Any) -> tuple[Tensor, Any, Mapping[str, Any]]:
-    if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping)):
-        raise TypeError(
-            "a loss function must return (loss summed over targets, number of targets, dict of values to log). "
-            "A mean over the micro-batch would change with the layout."
-        )
-    return returned
+    def _backward_behind(self, name: str, features: list[Tensor]) -> None:
+        grads = [self._links[name].recv_backward() for _ in features]
+        self._clock.switch(name)
+        for rows, grad in zip(features, grads, strict=True):
+            if rows.requires_grad:
+                rows.backward(grad)
+        self._clock.switch(None)
+
+    def _finalize_gradients(self) -> None:
+        for name, module in self._modules.items():
+            if name == "language":
+                # Without a count: every module is divided by the same one afterwards.
+                finalize_model_grads(module.chunks, None, pg_collection=module.groups)
+            else:
+                module.chunks[0].finish_grad_sync()

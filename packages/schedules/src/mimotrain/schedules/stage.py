@@ -7,6 +7,8 @@ import torch
 from megatron.core.enums import ModelType
 from torch import Tensor
 
+from .encoding import only_tensor
+
 type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
 """Gives an encoder's features for its entry in `modality_inputs`, or None if there are none."""
 
@@ -24,8 +26,13 @@ class Stage(torch.nn.Module):
         self.module = wrapped
         self.config = unwrapped.config
         self.vp_stage = unwrapped.vp_stage
-        self.set_input_tensor = unwrapped.set_input_tensor
-        self._sources = sources
+        self.language_model = unwrapped
+        self._sources = sources if sources and unwrapped.pre_process else {}
+
+    def set_input_tensor(self, received: list[Any]) -> None:
+        # The multi-module pipeline gives a tensor per module.
+        hidden = only_tensor(received[0].get("language")) if isinstance(received[0], dict) else received[0]
+        self.language_model.set_input_tensor(hidden)
 
     def forward(
         self,

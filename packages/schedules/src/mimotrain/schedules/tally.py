@@ -1,12 +1,17 @@
 """Adds up what the loss function returns, over micro-batches and ranks."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .stage import Stage
+
+type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, Any]]]
+"""Takes a forward step's output. Returns the loss summed over targets, the number of targets, and values to log."""
 
 
 class Tally:
@@ -14,8 +19,23 @@ class Tally:
         self._device = device
         self._totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
+        self.first_choices: list[Tensor | None] = []
 
-    def add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
+    def score(self, loss_function: LossFunction, stage: Stage, counts: bool, output: Any) -> tuple[Tensor, int, None]:
+        """The loss function as megatron-core's schedules call it. If this rank `counts`, its values are added up."""
+        returned = loss_function(output)
+        if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping)):
+            raise TypeError(
+                "a loss function must return (loss summed over targets, number of targets, dict of values to log). "
+                "A mean over the micro-batch would change with the layout."
+            )
+        if counts:
+            self._add(*returned)
+            if not stage.language_model.training:
+                self.first_choices.append(stage.language_model.first_choices)
+        return returned[0], 0, None
+
+    def _add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
         """Keeps everything on the device, so that the host need not wait for it."""
         pair = self._pair(loss, count)
         self._totals += pair

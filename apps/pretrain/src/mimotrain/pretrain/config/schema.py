@@ -1,5 +1,6 @@
 """The keys of a config. Each package declares its own section; the rest are here."""
 
+import difflib
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -73,6 +74,15 @@ class TrainSettings(_Settings):
         return self
 
 
+class ModuleRates(_Settings):
+    """A module's own peak learning rates. They follow the same schedule, with min_lr in the same proportion."""
+
+    lr: NonNegativeFloat | None = None
+    """For the module, and for its projector unless projector_lr is set. Default: optimizer.lr."""
+    projector_lr: NonNegativeFloat | None = None
+    """For an encoder's projector."""
+
+
 class OptimizerSettings(_Settings):
     """AdamW and its learning-rate schedule. Each length takes one unit: steps, samples or tokens."""
 
@@ -112,6 +122,14 @@ class OptimizerSettings(_Settings):
     """Decay of Adam's second moment."""
     adam_eps: PositiveFloat = 1e-8
     """Added to Adam's denominator."""
+    modules: dict[str, ModuleRates] = {}
+    """Rates of their own for some modules: language, or an encoder's name."""
+
+    def lr_range(self, module: str | None, projector: bool = False) -> dict[str, float]:
+        """The peak and final rates of a module or its projector."""
+        own = self.modules.get(module or "", ModuleRates())
+        peak = next(lr for lr in (own.projector_lr if projector else None, own.lr, self.lr) if lr is not None)
+        return {"max_lr": peak, "min_lr": self.min_lr if peak == self.lr else self.min_lr * peak / (self.lr or 1)}
 
     @staticmethod
     def unused_by(style: object) -> tuple[str, ...]:
@@ -158,7 +176,32 @@ class Config(_Settings):
     """How the ranks share the work."""
 
     @model_validator(mode="after")
+    def _check_module_names(self) -> Self:
+        encoders = list(self.model.encoders)
+        for key, names, known in [
+            ("parallel.encoders", list(self.parallel.encoders), encoders),
+            ("optimizer.modules", list(self.optimizer.modules), ["language", *encoders]),
+        ]:
+            for name in sorted(set(names) - set(known)):
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known) or 'none'}."
+                raise ValueError(f"{key}.{name} names no module of the model. {hint}")
+        return self
+
+    @model_validator(mode="after")
     def _check_evaluation(self) -> Self:
         if self.train.eval_interval and not self.data.valid:
             raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        for name, rates in self.optimizer.modules.items():
+            encoder = self.model.encoders.get(name)
+            projector_learns = bool(encoder and not encoder.projector.frozen)
+            if rates.projector_lr is not None and not projector_learns:
+                raise ValueError(f"optimizer.modules.{name}.projector_lr has no projector that learns. Remove it")
+            frozen = (encoder or self.model.language).frozen
+            if rates.lr is not None and frozen and (rates.projector_lr is not None or not projector_learns):
+                raise ValueError(f"optimizer.modules.{name}.lr does nothing, because {name} is frozen. Remove it")
         return self

@@ -1,0 +1,33 @@
+"""What is particular to Whisper: log-mel spectrograms in, tokens out."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .settings import EncoderSettings
+
+
+class AudioStem(torch.nn.Module):
+    """Two convolutions, which halve the frame rate, and fixed position embeddings."""
+
+    def __init__(self, settings: EncoderSettings) -> None:
+        super().__init__()
+        width, positions = settings.hidden_size, settings.max_source_positions
+        self.blank_shapes = {"input_features": (settings.num_mel_bins, 2 * positions)}
+        self.conv1 = torch.nn.Conv1d(settings.num_mel_bins, width, 3, padding=1)
+        self.conv2 = torch.nn.Conv1d(width, width, 3, stride=2, padding=1)
+        self.sinusoids = torch.nn.Parameter(torch.empty(positions, width), requires_grad=False)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Returns [tokens, clips, width]."""
+        tokens = F.gelu(self.conv2(F.gelu(self.conv1(inputs["input_features"].to(self.sinusoids.dtype)))))
+        return (tokens.permute(2, 0, 1) + self.sinusoids.unsqueeze(1)).contiguous()
+
+
+def sinusoids(positions: int, width: int) -> Tensor:
+    """Whisper's position embeddings: sines, then cosines, with periods up to 10,000 positions."""
+    angles = torch.outer(torch.arange(positions), torch.exp(torch.linspace(0, -math.log(10_000), width // 2)))
+    return torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -1,0 +1,72 @@
+"""One step's traffic over a bridge, round by round."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .bridge import Bridge, Route, Transfer, complete
+
+
+class Link:
+    """Has the methods that megatron-core's multi-module pipeline calls on a `BridgeCommunicator`.
+
+    The pipeline expects a tensor in every round, and a round may have none. So received features wait here for the
+    language model to `take` them, and their gradients are read from them.
+    """
+
+    def __init__(self, name: str, bridge: Bridge, cp: dist.ProcessGroup | None) -> None:
+        self.src_module_name, self.bridge, self._cp = name, bridge, cp
+        self.begin((), training=False)
+
+    def begin(self, routes: Iterable[Route], training: bool) -> None:
+        self.goes_back = training and self.bridge.trainable
+        self._ahead = deque(routes)
+        self._arrived: deque[Tensor | None] = deque()
+        self._awaiting: deque[tuple[Route, Tensor | None]] = deque()
+
+    def take(self) -> Tensor | None:
+        """The features of this rank's next micro-batch."""
+        return self._arrived.popleft()
+
+    def send_forward(self, features: Tensor | None, expect_backward: bool = True) -> None:
+        self._exchange(features, forward=True, backward=False)
+
+    def recv_forward(self, recv_shape: None = None) -> None:
+        self._exchange(None, forward=True, backward=False)
+
+    def send_backward(self, grad: None) -> None:
+        self._exchange(None, forward=False, backward=True)
+
+    def recv_backward(self) -> Tensor | None:
+        """On a rank that is on both sides, this also sends."""
+        return self._exchange(None, forward=False, backward=True)
+
+    def send_forward_recv_backward(self, features: Tensor) -> Tensor | None:
+        return self._exchange(features, forward=True, backward=True)
+
+    def send_backward_recv_forward(self, grad: None, forward_shape: None = None) -> None:
+        self._exchange(None, forward=True, backward=True)
+
+    def _exchange(self, features: Tensor | None, *, forward: bool, backward: bool) -> Tensor | None:
+        route = self._ahead.popleft() if forward else ()
+        back = self._gradient() if backward and self.goes_back else Transfer()
+        arrived, grad = complete(self.bridge.forward(route, features), back)
+        if forward:
+            self._arrived.append(arrived if arrived is None else arrived.requires_grad_(self.goes_back))
+            if self.goes_back:
+                self._awaiting.append((route, arrived))
+        if grad is None and backward:  # The gradient of no rows.
+            return torch.zeros(0, self.bridge.width, dtype=self.bridge.dtype, device=self.bridge.device)
+        return grad
+
+    def _gradient(self) -> Transfer:
+        route, features = self._awaiting.popleft()
+        if features is None:
+            return self.bridge.backward(route, None)
+        grad = torch.zeros_like(features) if features.grad is None else features.grad
+        if self._cp and self._cp.size() > 1:
+            dist.all_reduce(grad, group=self._cp)  # Each rank has the gradient of its own part of the row.
+        return self.bridge.backward(route, grad)
