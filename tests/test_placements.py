@@ -94,9 +94,29 @@ def replacing_pixels(batches, model):
     return default_forward_step(iter([batch]), model)
 
 
-def test_changing_the_inputs_of_an_encoder_elsewhere_is_refused(job):
+def editing_pixels(batches, model):
+    batch = next(batches)
+    for tensor in batch["modality_inputs"]["image"]["inputs"].values():
+        tensor.neg_()
+    return default_forward_step(iter([batch]), model)
+
+
+def copying_pixels_and_calling_twice(batches, model):
+    batch = next(batches)
+    media = batch["modality_inputs"]["image"]
+    media["inputs"] = {key: tensor.clone() for key, tensor in media["inputs"].items()}
+    model(**batch)
+    return default_forward_step(iter([batch]), model)
+
+
+def test_features_stay_with_their_micro_batch(job):
+    assert_same(train(job, parallel("; image colocated"), 1, copying_pixels_and_calling_twice), reference(job))
+
+
+@pytest.mark.parametrize("forward_step", [replacing_pixels, editing_pixels])
+def test_changing_the_inputs_of_an_encoder_elsewhere_is_refused(job, forward_step):
     with pytest.raises(ValueError, match="already been encoded"):
-        train(job, parallel("; image colocated"), 1, replacing_pixels)
+        train(job, parallel("; image colocated"), 1, forward_step)
 
 
 @pytest.mark.parametrize(("nproc", "layout"), [(3, "zero; image separate dp=2; audio colocated")])
@@ -152,10 +172,11 @@ def recorded(config):
         ("all", 5, "pp=2; image separate pp=2; audio separate"),
         ("all", 4, "cp=2 pp=2 vpp=2 zero; image colocated tp=2"),
         ("projectors", 4, "tp=2; image separate pp=2; audio colocated"),
+        ("frozen image", 4, "pp=2; image separate pp=2"),
     ],
 )
 def test_the_order_of_communication_is_safe_on_nccl(job, model, nproc, layout):
-    config = configured(job, f"{MODELS[model]} train.train_iters=1 data.valid=null {parallel(layout)}")
+    config = configured(job, f"{MODELS[model]} train.train_iters=1 {parallel(layout)}")
     outcomes, created, calls = zip(*run_ranks(recorded, nproc, config), strict=True)
     assert merged(outcomes).steps and any(call.op == "send" for call in calls[0])
     assert created[0] and all(theirs == created[0] for theirs in created)

@@ -71,6 +71,11 @@ class LazyInputs(Mapping[str, Tensor]):
         inputs, _ = decode_media(self._corpus, self._sample_ids, [self._encoder])
         return inputs[self._encoder]
 
+    @property
+    def changed(self) -> bool:
+        """Whether a reader has written to the tensors, which the encoder's own rank would never see."""
+        return any(tensor._version for tensor in vars(self).get("_tensors", {}).values())
+
     def __getitem__(self, key: str) -> Tensor:
         return self._tensors[key]
 

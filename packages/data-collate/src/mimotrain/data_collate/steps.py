@@ -1,5 +1,6 @@
 """Loads one rank's share of each step."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -115,6 +116,7 @@ def load_steps(corpus: Corpus, steps: Iterable[Sequence[int]], share: Share) -> 
             num_workers=corpus.settings.num_workers,
             # Without a generator of its own the loader draws from torch's, and dropout differs after a resume.
             generator=torch.Generator(),
+            worker_init_fn=_leave_process_group,
         )
     index = corpus.index
     for step in decoded:
@@ -138,6 +140,11 @@ def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], repl
         lengths=torch.tensor([item.length for item in items if item.encoder_replica == replica], dtype=torch.int64),
         inputs=inputs,
     )
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C and launchers signal a whole group, and a rank needs its workers to finish the step before it stops."""
+    os.setpgrp()
 
 
 def _unchanged[T](value: T) -> T:

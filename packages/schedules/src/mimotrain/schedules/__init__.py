@@ -3,7 +3,7 @@
 from .bridge import Bridge
 from .gradients import norms, scale_gradients
 from .runner import Placement, StepResult, StepRunner
-from .shards import Shard, shards_of
+from .shards import Shard, flat, shards_of
 from .stage import Stage
 from .tally import LossFunction
 from .wrappers import ParallelModule, wrap
@@ -17,6 +17,7 @@ __all__ = [
     "Stage",
     "StepResult",
     "StepRunner",
+    "flat",
     "norms",
     "scale_gradients",
     "shards_of",

@@ -1,7 +1,7 @@
 """One step's traffic over a bridge, round by round."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -14,22 +14,33 @@ class Link:
     """Has the methods that megatron-core's multi-module pipeline calls on a `BridgeCommunicator`.
 
     The pipeline expects a tensor in every round, and a round may have none. So received features wait here for the
-    language model to `take` them, and their gradients are read from them.
+    language model to ask for them, and their gradients are read from them.
     """
 
     def __init__(self, name: str, bridge: Bridge, cp: dist.ProcessGroup | None) -> None:
         self.src_module_name, self.bridge, self._cp = name, bridge, cp
-        self.begin((), training=False)
+        self.begin((), (), training=False)
 
-    def begin(self, routes: Iterable[Route], training: bool) -> None:
+    def begin(self, routes: Iterable[Route], inputs: Iterable[Mapping[str, Tensor]], training: bool) -> None:
+        """`inputs` are the encoder's, as this rank's micro-batches show them."""
         self.goes_back = training and self.bridge.trainable
-        self._ahead = deque(routes)
+        self._ahead, self._inputs = deque(routes), deque(inputs)
         self._arrived: deque[Tensor | None] = deque()
         self._awaiting: deque[tuple[Route, Tensor | None]] = deque()
 
-    def take(self) -> Tensor | None:
-        """The features of this rank's next micro-batch."""
-        return self._arrived.popleft()
+    def next_micro_batch(self) -> None:
+        self._current = self._arrived.popleft(), self._inputs.popleft()
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """Those of the current micro-batch, whose `inputs` the model was called with."""
+        features, original = self._current
+        same = inputs is original or (
+            inputs.keys() == original.keys() and all(torch.equal(inputs[k].cpu(), original[k]) for k in inputs)
+        )
+        if not same or getattr(original, "changed", False):
+            name = self.src_module_name
+            raise ValueError(f"the forward step changed the inputs of {name}, but they have already been encoded")
+        return features
 
     def send_forward(self, features: Tensor | None, expect_backward: bool = True) -> None:
         self._exchange(features, forward=True, backward=False)

@@ -44,6 +44,8 @@ class StepResult:
     """Sum and count of each value that the loss function reported."""
     times: dict[str, tuple[float, float]]
     """Seconds that each module's busiest rank computed and waited."""
+    micro_batch_losses: list[Tensor]
+    """On one rank of each replica: each micro-batch's summed loss and its count."""
     first_choices: list[Tensor | None]
     """In evaluation, on one rank of each replica: the model's likeliest tokens for each micro-batch."""
 
@@ -98,7 +100,8 @@ class StepRunner:
                 if training:
                     chunk.zero_grad_buffer()
         for name, link in self._links.items():
-            link.begin((media["route"] for media in rounds[name]), training)
+            inputs = (batch["modality_inputs"][name]["inputs"] for batch in micro_batches)
+            link.begin((media["route"] for media in rounds[name]), inputs, training)
 
         self._clock.switch(None)
         with torch.set_grad_enabled(training):
@@ -114,10 +117,13 @@ class StepRunner:
                 self._backward_behind(name, features.pop(name))
         if training:
             self._finalize_gradients()
+        totals = tally.reduce()  # Here a module that has finished early waits for the others.
         times = self._clock.collect(["language", *self._placements], self._modules)
-        return StepResult(*tally.reduce(), times, tally.first_choices)
+        return StepResult(*totals, times, tally.losses, tally.first_choices)
 
     def _language_step(self, forward_step: StepFunction, tally: Tally, batches: Iterator[Any], stage: Stage) -> Any:
+        for link in self._links.values() if stage.takes_media else ():
+            link.next_micro_batch()
         output, loss_function = forward_step(batches, stage)
         # Tensor- and context-parallel ranks all see the whole row's loss, so one of them counts it.
         counts = self._modules["language"].groups.tp_cp.rank() == 0
@@ -125,9 +131,7 @@ class StepRunner:
 
     def _features(self, name: str, media: Mapping[str, Any]) -> Tensor | None:
         if name in self._links:
-            if isinstance(media["inputs"], dict) and media["inputs"]:
-                raise ValueError(f"the forward step replaced the inputs of {name}, but they have already been encoded")
-            return self._links[name].take()
+            return self._links[name].features(media["inputs"])
         self._clock.switch(name)
         features = self._encoders[name](media)
         self._clock.switch("language")

@@ -27,7 +27,8 @@ class Stage(torch.nn.Module):
         self.config = unwrapped.config
         self.vp_stage = unwrapped.vp_stage
         self.language_model = unwrapped
-        self._sources = sources if sources and unwrapped.pre_process else {}
+        self.takes_media = bool(sources) and unwrapped.pre_process
+        self._sources = sources if self.takes_media else {}
 
     def set_input_tensor(self, received: list[Any]) -> None:
         # The multi-module pipeline gives a tensor per module.

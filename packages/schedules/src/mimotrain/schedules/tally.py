@@ -17,7 +17,7 @@ type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, A
 class Tally:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._totals = torch.zeros(2, dtype=torch.float64, device=device)
+        self.losses: list[Tensor] = []
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
         self.first_choices: list[Tensor | None] = []
 
@@ -38,7 +38,7 @@ class Tally:
     def _add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
         """Keeps everything on the device, so that the host need not wait for it."""
         pair = self._pair(loss, count)
-        self._totals += pair
+        self.losses.append(pair)
         for name, value in report.items():
             value = torch.as_tensor(value).flatten()
             if len(value) not in (1, 2):
@@ -51,7 +51,9 @@ class Tally:
 
     def reduce(self) -> tuple[float, float, dict[str, tuple[float, float]]]:
         """The summed loss, its count, and each report's sum and count, over all ranks."""
-        totals = torch.cat([self._totals, self._totals.new_tensor([len(self._reports)])])
+        totals = torch.tensor([0, 0, len(self._reports)], dtype=torch.float64).to(self._device, non_blocking=True)
+        if self.losses:
+            totals[:2] = torch.stack(self.losses).sum(0)
         dist.all_reduce(totals)
         loss, count, any_reports = totals.tolist()
         reports: dict[str, tuple[float, float]] = {}
