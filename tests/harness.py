@@ -79,6 +79,11 @@ class Outcome(Hook):
     """For each step, the gradients by logical name."""
     weights: dict = field(default_factory=dict)
     """At the end, by logical name."""
+    moments: dict = field(default_factory=dict)
+    summary: tuple = ()
+
+    def before_run(self, info):
+        self.summary = info.summary
 
     def after_step(self, record):
         self.steps.append(record)
@@ -118,6 +123,9 @@ def train_on_rank(config, forward_step=default_forward_step, groups=None):
         patch.setattr(loop, "set_up", remembered)
         pretrain(config, forward_step, groups=groups, hooks=[outcome, Gradients()])
     outcome.weights = logical(runs[0], lambda shard: shard.weight)
+    for kind in ("exp_avg", "exp_avg_sq"):
+        found = logical(runs[0], lambda shard, kind=kind: runs[0].optimizer.moments(shard).get(kind))
+        outcome.moments |= {f"{kind}/{name}": values for name, values in found.items()}
     return outcome
 
 
@@ -128,17 +136,19 @@ def merged(outcomes):
 
     first = outcomes[0]
     for other in outcomes[1:]:
-        assert [(s.loss, s.grad_norm) for s in other.steps] == [(s.loss, s.grad_norm) for s in first.steps]
+        assert [repr((s.loss, s.grad_norm)) for s in other.steps] == [repr((s.loss, s.grad_norm)) for s in first.steps]
     grads = [total(step) for step in zip(*(outcome.grads for outcome in outcomes), strict=True)]
-    return Outcome(first.steps, first.evaluations, grads, total([outcome.weights for outcome in outcomes]))
+    weights, moments = (total([getattr(outcome, key) for outcome in outcomes]) for key in ("weights", "moments"))
+    return Outcome(first.steps, first.evaluations, grads, weights, moments, first.summary)
 
 
 def configured(job, overrides="", output=None):
-    """The job's config. Unless `output` names one, it gets a new folder."""
+    """The job's config. Unless `output` names one, it gets a new folder, and saves no checkpoint."""
     folder = Path(job).parent
+    saves = output is not None
     output = output or f"run-{random.SystemRandom().getrandbits(48)}"
     overrides = overrides.split() if isinstance(overrides, str) else overrides
-    return load_config(str(job), [f"output_dir={folder / output}", *overrides])
+    return load_config(str(job), [f"output_dir={folder / output}", f"checkpoint.save={saves}", *overrides])
 
 
 def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=None, backend="gloo"):
@@ -169,6 +179,23 @@ def deviations(actual, expected):
         for name, grad in theirs.items():
             note(f"gradient of {name} at step {step.step}", (ours[name] - grad).norm(), max(grad.norm(), floor))
     return found
+
+
+def joined(*parts):
+    """The outcome of a run that was stopped and resumed."""
+    steps, evaluations, grads = (
+        [x for part in parts for x in getattr(part, k)] for k in ("steps", "evaluations", "grads")
+    )
+    return Outcome(steps, evaluations, grads, parts[-1].weights, parts[-1].moments)
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual.weights | actual.moments, expected.weights | expected.moments, rtol=0, atol=0)
+
+
+def metric(folder, key):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
 
 
 def assert_same(actual, expected):

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import TOLERANCE, make_job, train
+from harness import TOLERANCE, make_job, metric, train
 
 from mimotrain.pretrain.builtin_data import resolve_source
 
@@ -21,11 +21,6 @@ def run(*arguments, cwd, command=MIMOTRAIN):
     return subprocess.run(
         [*command, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
     )
-
-
-def metric(folder, key):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [line[key] for line in lines if key in line]
 
 
 def torchrun(*options):

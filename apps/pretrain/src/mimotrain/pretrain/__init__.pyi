@@ -10,5 +10,6 @@ from .loop import pretrain as pretrain
 from .records import EvalRecord as EvalRecord
 from .records import Hook as Hook
 from .records import Progress as Progress
+from .records import RunError as RunError
 from .records import RunInfo as RunInfo
 from .records import StepRecord as StepRecord

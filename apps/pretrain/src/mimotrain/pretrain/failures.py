@@ -1,5 +1,6 @@
 """Makes a failed job end with one cause, however many ranks fail."""
 
+import errno
 import json
 import os
 import re
@@ -14,9 +15,11 @@ from mimotrain.data_collate.settings import DataError
 from mimotrain.mimo_models.settings import ModelError
 from mimotrain.pgroups.settings import LayoutError
 from mimotrain.pretrain.config import ConfigError
+from mimotrain.pretrain.records import RunError
 from mimotrain.pretrain.terminal import printable
 
 MISTAKES = (ConfigError, BatchSizeError, LayoutError, ModelError, DataError)
+_EXPLAINED = (*MISTAKES, RunError)
 
 FOLDER_VARIABLE = "MIMOTRAIN_FAILURE_DIR"
 """Set by `--nproc`: ranks leave their failures there, and the launcher shows one after all of them have stopped."""
@@ -43,7 +46,7 @@ def report(error: Exception) -> int:
         draft = Path(folder, f"{os.getpid()}.tmp")
         draft.write_text(json.dumps(asdict(failure)))
         draft.rename(draft.with_suffix(".json"))
-    elif not isinstance(error, MISTAKES):
+    elif not isinstance(error, _EXPLAINED):
         print(failure.text, file=sys.stderr, flush=True)
         _tell_torchrun(error)
     elif _first_to_report():
@@ -57,8 +60,11 @@ def collect(folder: Path) -> list[Failure]:
 
 
 def _describe(error: Exception) -> Failure:
-    if isinstance(error, MISTAKES):
-        return Failure(False, time.time(), 2, "error: " + "\n       ".join(map(printable, str(error).split("\n"))))
+    if isinstance(error, _EXPLAINED):
+        text = "error: " + "\n       ".join(map(printable, str(error).split("\n")))
+        return Failure(False, time.time(), 2 if isinstance(error, MISTAKES) else 1, text)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(False, time.time(), 1, f"error: cannot write {error.filename or 'the logs'}: {error.strerror}.")
     text = "".join(traceback.format_exception(error)).rstrip()
     if "RANK" in os.environ:
         text = f"Rank {os.environ['RANK']} failed:\n{text}"

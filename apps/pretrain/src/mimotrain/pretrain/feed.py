@@ -1,7 +1,9 @@
 """A data set as this rank reads it, with all ranks agreeing on which records are bad."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mimotrain.data_collate import Corpus, Share, StepData, load_steps
 from mimotrain.pgroups import World
@@ -14,6 +16,14 @@ class Feed:
     world: World
     skipped: set[int] = field(default_factory=set)
     """The records whose media could not be decoded so far."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the number, order and sizes of the samples, and not with where their files lie."""
+        index, digest = self.corpus.index, hashlib.sha256()
+        for column in (index.lengths, index.targets):
+            digest.update(column.data)
+        return digest.hexdigest()
 
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> Iterator[StepData]:
         for step in load_steps(self.corpus, sample_ids, self.share):

@@ -6,16 +6,20 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from mimotrain.pretrain.failures import FOLDER_VARIABLE, Failure, collect
+from mimotrain.pretrain.records import STOP_FILE_VARIABLE, STOPPING
 
 LOOPBACK = "127.0.0.1"
 
@@ -41,14 +45,38 @@ def launch(arguments: Sequence[str], nproc: int, module: str = "mimotrain.pretra
         )
         try:
             # -P keeps files in the working directory from shadowing modules, as they cannot for the console script.
-            elastic_launch(config, sys.executable)("-u", "-P", "-m", module, *arguments)
-        except SignalException as error:
-            return 128 + error.sigval
+            _wait(partial(elastic_launch(config, sys.executable), "-u", "-P", "-m", module, *arguments))
         except ChildFailedError as error:
             cause = _cause(error, Path(scratch))
             print(cause.text, file=sys.stderr)
             return cause.status
     return 0
+
+
+def _wait(job: Callable[[], object]) -> None:
+    """Runs the launcher in a thread, where it leaves signals to us: its own answer is to kill ranks in mid-save."""
+    request, outcome = Path(os.environ[STOP_FILE_VARIABLE]), Future[object]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def ask_to_stop(number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            if request.exists():
+                raise KeyboardInterrupt
+            os.write(2, STOPPING)
+        request.write_text(signal.Signals(number).name)
+
+    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        threading.Thread(target=run, daemon=True).start()
+        outcome.result()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -68,6 +96,7 @@ def _rank_setup(nproc: int, scratch: str) -> Iterator[None]:
     before = dict(os.environ)
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update({FOLDER_VARIABLE: scratch, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface})
+    os.environ[STOP_FILE_VARIABLE] = os.path.join(scratch, "stop")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     logging.disable(logging.ERROR)
     try:
@@ -82,9 +111,10 @@ def _cause(error: ChildFailedError, folder: Path) -> Failure:
     first = min(collect(folder), default=None)
     if first and not first.lost_peer:
         return first
-    # A rank that is killed leaves no report. SIGTERM counts last, since the launcher sends it to the survivors.
+    # A rank that is killed leaves no report. The signals that end the survivors count last.
     rank, process = min(
-        error.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].exitcode == 1)
+        error.failures.items(),
+        key=lambda item: (-item[1].exitcode in (signal.SIGTERM, signal.SIGUSR1), item[1].exitcode == 1),
     )
     if first and process.exitcode == 1:
         return first

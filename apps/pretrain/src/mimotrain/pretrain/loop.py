@@ -1,20 +1,26 @@
 """The one training loop."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from mimotrain import pgroups
 from mimotrain.data_collate import sample_ids
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.evaluation import Evaluation
 from mimotrain.pretrain.forward import ForwardStep, default_forward_step, with_state
 from mimotrain.pretrain.hooks import logging_hooks
-from mimotrain.pretrain.output_dir import prepare_output_dir
+from mimotrain.pretrain.output_dir import claimed
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
-from mimotrain.pretrain.run import Run, set_up
+from mimotrain.pretrain.run import Run
+from mimotrain.pretrain.saving import Saving
+from mimotrain.pretrain.set_up import set_up
 from mimotrain.pretrain.step import train_step
+from mimotrain.pretrain.stopping import Stopper
 from mimotrain.pretrain.summary import describe
 
 
@@ -25,29 +31,35 @@ def pretrain(
     groups: ProcessGroupCollection | None = None,
     hooks: Sequence[Hook] = (),
 ) -> Progress:
-    """Trains as `config` says, and returns how far the run came. Every rank of the job calls this.
+    """Trains or resumes as `config` says, and returns how far the run came. Every rank of the job calls this.
 
     `groups` replaces the process groups that `config.parallel` describes. `hooks` are called after the built-in logs.
     """
-    run = set_up(config, with_state(forward_step), groups)
-    prepare_output_dir(config, run.world)
-    listeners = [*(logging_hooks(config) if run.world.rank == 0 else ()), *hooks]
-    hooks = [*listeners, Evaluation(run, listeners)]
-    info = describe(run)
-    with contextlib.ExitStack() as ending:
+    stateful_step, stopper = with_state(forward_step), Stopper(config.train)
+    world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
+    with claimed(config.output_dir, world), contextlib.ExitStack() as ending:
+        run = set_up(config, world, stateful_step, groups)
+        ending.enter_context(stopper)
+        listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
+        # Saving comes last, so that a step with a checkpoint has all of its lines.
+        hooks, info = [*listeners, Evaluation(run, listeners), Saving(run)], describe(run)
         for hook in hooks:
             hook.before_run(info)
             ending.callback(hook.after_run)
-        for record in training_steps(run):
+        for record in training_steps(run, stopper):
             for hook in hooks:
                 hook.after_step(record)
     return run.progress
 
 
-def training_steps(run: Run) -> Iterator[StepRecord]:
+def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
     started = time.perf_counter()
     for data in run.train.steps(_samples_by_step(run)):
-        yield train_step(run, data, started)
+        record = train_step(run, data, started)
+        if not record.last and (reason := stopper.reason(run.world, record.step)):
+            yield dataclasses.replace(record, last=True, stopped_by=reason)
+            return
+        yield record
         started = time.perf_counter()
 
 

@@ -13,9 +13,12 @@ from megatron.core.optimizer import (
     get_standard_config_overrides,
 )
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
 
 from mimotrain.pretrain.config import Config, Horizon, OptimizerSettings
-from mimotrain.schedules import ParallelModule, norms, scale_gradients, shards_of
+from mimotrain.schedules import ParallelModule, Shard, flat, norms, scale_gradients, shards_of
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -32,6 +35,13 @@ class Optimizer:
             for name in ("language", *config.model.encoders)
         }
         """Every module is listed on every rank."""
+        self.updates = 0
+        self._adams = {
+            parameter: part.optimizer
+            for optimizer in self._optimizers.values()
+            for part in getattr(optimizer, "chained_optimizers", [optimizer])
+            for parameter in part.get_parameters()
+        }
         groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
         self._scheduler = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
@@ -59,6 +69,25 @@ class Optimizer:
     def advance(self, samples: int) -> None:
         self._scheduler.step(samples)
 
+    def moments(self, shard: Shard) -> dict[str, Tensor]:
+        """Flat views of Adam's moments for a shard, if it has any."""
+        if not shard.trainable:
+            return {}
+        state = self._adams[shard.main].state[shard.main]
+        if not state:  # Adam would create these in its first update.
+            state.update({kind: torch.zeros_like(shard.main) for kind in _MOMENTS})
+            state["step"] = torch.tensor(float(self.updates))  # One each: Adam adds to it once per parameter.
+        return {kind: flat(state[kind]) for kind in _MOMENTS}
+
+    def resume(self, updates: int, consumed_samples: int) -> None:
+        """Call this before the moments are first asked for."""
+        self.updates = updates
+        self.advance(consumed_samples)
+        for adam in set(self._adams.values()):
+            if not isinstance(adam, torch.optim.Adam):  # Transformer Engine's and Apex's count by group.
+                for group in adam.param_groups:
+                    group["step"] = updates
+
     def zero_grad(self) -> None:
         for optimizer in self._optimizers.values():
             optimizer.zero_grad()
@@ -75,6 +104,7 @@ class Optimizer:
         scale_gradients((shard for held in self.shards.values() for shard in held), clip / targets)
         for optimizer in self._optimizers.values():
             optimizer.step_with_ready_grads()
+        self.updates += 1
 
 
 def _megatron_optimizer(settings: OptimizerSettings, name: str, module: ParallelModule) -> MegatronOptimizer:

@@ -1,5 +1,6 @@
 """Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,8 +9,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
-from mimotrain.mimo_models import BuildOptions, ModelDescription, build_module
-from mimotrain.pretrain.config import Config, Plan
+from mimotrain.mimo_models import BuildOptions, ModelDescription, WeightSource, build_module
+from mimotrain.pretrain.config import Config
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, wrap
 
 
@@ -18,18 +19,15 @@ class Seat:
     """This rank's place in a job."""
 
     config: Config
-    """With the sizes of any groups that the caller gave."""
     world: pgroups.World
     rank_map: pgroups.RankMap
     groups: dict[str, ProcessGroupCollection]
     """Of the modules that this rank holds a part of."""
 
     @classmethod
-    def take(cls, config: Config, world: pgroups.World, given: ProcessGroupCollection | None, consumed: int) -> Self:
-        if given is not None:
-            given, parallel = pgroups.adopt_groups(world, given, config.parallel)
-            config = config.model_copy(update={"parallel": parallel})
-        rank_map = Plan.of(config, world.size, consumed).rank_map
+    def take(
+        cls, config: Config, world: pgroups.World, rank_map: pgroups.RankMap, given: ProcessGroupCollection | None
+    ) -> Self:
         groups: dict[str, ProcessGroupCollection] = {}
         for name, grid in rank_map.grids.items():
             if name == "language" or name in config.parallel.encoders:
@@ -59,7 +57,8 @@ class Seat:
             routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
         )
 
-    def build(self, description: ModelDescription) -> dict[str, ParallelModule]:
+    def build(self, description: ModelDescription, weights: Mapping[str, WeightSource]) -> dict[str, ParallelModule]:
+        """Modules that `weights` leaves out get their initial ones."""
         parallel, modules = self.config.parallel, {}
         for name, groups in self.groups.items():
             options = BuildOptions(
@@ -70,7 +69,13 @@ class Seat:
                 recompute=parallel.recompute_granularity,
             )
             chunks = build_module(
-                description, name, groups, device=self.world.device, seed=self.config.seed, options=options
+                description,
+                name,
+                groups,
+                device=self.world.device,
+                seed=self.config.seed,
+                options=options,
+                weights=weights.get(name),
             )
             # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
             overlap = parallel.overlap_grad_reduce and name == "language"

@@ -3,6 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+STOP_FILE_VARIABLE = "MIMOTRAIN_STOP_FILE"
+"""Set by `--nproc`: the launcher creates this file to ask its ranks to save and stop."""
+STOPPING = b"\nSaving and stopping after this step. Press Ctrl-C again to stop at once.\n"
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that its message gives in full. Every rank raises it."""
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -54,6 +62,9 @@ class StepRecord:
     sample_ids: tuple[int, ...]
     bad_records: tuple[str, ...] = ()
     """A message for each record that this step skipped."""
+    warnings: tuple[str, ...] = ()
+    stopped_by: str | None = None
+    """The signal or setting that stops the run before its end."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Further values to log, such as those that the loss function reports."""
 

@@ -1,16 +1,14 @@
-"""Turns a config into everything that the loop needs."""
+"""Everything that the loop works with."""
 
-from dataclasses import dataclass
-from datetime import timedelta
+from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 
-from megatron.core.process_groups_config import ProcessGroupCollection
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain import pgroups
-from mimotrain.data_collate import MediaEncoder, StepData, load_tokenizer, open_corpus
-from mimotrain.mimo_models import ModelDescription, Preprocessor
-from mimotrain.pretrain.builtin_data import resolve_source
+from mimotrain.data_collate import StepData
+from mimotrain.pretrain.checkpoints.origin import Origin
 from mimotrain.pretrain.config import Config, Plan
 from mimotrain.pretrain.feed import Feed
 from mimotrain.pretrain.forward import State, StatefulForwardStep
@@ -25,6 +23,7 @@ class Run:
     config: Config
     world: pgroups.World
     seat: Seat
+    origin: Origin
     plan: Plan
     tokenizer: PreTrainedTokenizerFast
     train: Feed
@@ -33,7 +32,10 @@ class Run:
     modules: dict[str, ParallelModule]
     runner: StepRunner
     optimizer: Optimizer
-    progress: Progress
+    progress: Progress = field(default_factory=Progress)
+    recent_losses: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+    """What a spike is measured against."""
+    bad_steps_in_a_row: int = 0
 
     def run_micro_batches(self, data: StepData, *, training: bool) -> StepResult:
         groups = self.seat.groups
@@ -44,29 +46,3 @@ class Run:
 
         step = partial(self.forward_step, state)
         return self.runner.run(step, data.micro_batches, data.rounds, training=training, seed=seed)
-
-
-def set_up(config: Config, forward_step: StatefulForwardStep, groups: ProcessGroupCollection | None) -> Run:
-    world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
-    seat = Seat.take(config, world, groups, consumed=0)
-    config, plan = seat.config, Plan.of(seat.config, world.size)
-
-    tokenizer, encoders = load_tokenizer(config.tokenizer), media_encoders(config)
-
-    def feed(source: str) -> Feed:
-        return Feed(open_corpus(resolve_source(source), config.data, tokenizer, encoders), seat.share(), world)
-
-    train, valid = feed(config.data.train), feed(config.data.valid) if config.data.valid else None
-    description = ModelDescription.of(config.model, tokenizer_size=len(tokenizer), seq_length=config.data.seq_length)
-    modules = seat.build(description)
-    optimizer = Optimizer(config, plan.horizon, modules, world.device)
-    runner = seat.runner(modules)
-    return Run(config, world, seat, plan, tokenizer, train, valid, forward_step, modules, runner, optimizer, Progress())
-
-
-def media_encoders(config: Config) -> dict[str, MediaEncoder]:
-    preprocessors = {name: Preprocessor(settings) for name, settings in config.model.encoders.items()}
-    return {
-        name: MediaEncoder(p.settings.modality, p.count, p.prepare, sampling_rate=p.sampling_rate, max_size=p.max_size)
-        for name, p in preprocessors.items()
-    }

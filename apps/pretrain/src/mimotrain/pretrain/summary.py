@@ -1,6 +1,7 @@
 """Tells the user what a run derived from its config."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from mimotrain.pgroups import Grid
 from mimotrain.pretrain.records import RunInfo
@@ -25,7 +26,23 @@ def describe(run: Run) -> RunInfo:
         f"data    {len(run.train.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    return RunInfo(run.progress, run.plan.horizon.train_iters, run.world.rank, lines)
+    notes = (*_origin(run), *run.plan.warnings)
+    return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _origin(run: Run) -> Iterator[str]:
+    origin = run.origin
+    if not origin.checkpoint:
+        return
+    for folder, fault in origin.checkpoint.passed_over.items():
+        yield f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it."
+    if not origin.resumed:
+        yield f"weights {', '.join(origin.modules)} from {origin.checkpoint.path}"
+    elif run.progress.step == run.plan.horizon.train_iters:
+        yield f"This run has already finished, at step {run.progress.step}. Make it longer, or set another output_dir."
+    else:
+        yield f"resumed after step {run.progress.step}, from {origin.checkpoint.path}"
+        yield from (f"changed {change}" for change in origin.changes)
 
 
 def _sizes(grid: Grid) -> str:

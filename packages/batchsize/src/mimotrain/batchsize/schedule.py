@@ -1,19 +1,43 @@
 """Batch size, micro-batch count and step count as functions of consumed samples."""
 
+import bisect
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 from mimotrain.batchsize.settings import BatchSettings, BatchSizeError
 
 
+class Phase(NamedTuple):
+    """A size, from the first step that has it."""
+
+    step: int
+    consumed_samples: int
+    """Before that step."""
+    global_batch_size: int
+
+    def steps_to(self, samples: int) -> int:
+        return self.step - 1 - (self.consumed_samples - samples) // self.global_batch_size
+
+    def samples_after(self, steps: int) -> int:
+        return self.consumed_samples + (steps - self.step + 1) * self.global_batch_size
+
+
 @dataclass(frozen=True)
 class BatchSchedule:
-    """Holds no progress, so a resumed run needs only its count of consumed samples."""
+    """Every answer comes from a search over the phases, never from a walk over the steps."""
 
     settings: BatchSettings
     _: KW_ONLY
     seq_length: int
     data_parallel_size: int
+    resumed_at: int = 0
+    """Samples that an earlier run consumed."""
+    history: Sequence[tuple[int, int, int]] = ()
+    """That run's phases. They stand, whatever the settings and the ranks are now."""
 
     def __post_init__(self) -> None:
         if min(self.seq_length, self.data_parallel_size) < 1:
@@ -21,9 +45,27 @@ class BatchSchedule:
                 f"seq_length ({self.seq_length}) and data_parallel_size ({self.data_parallel_size}) must be positive."
             )
 
+    @cached_property
+    def phases(self) -> list[Phase]:
+        phases = [Phase(*phase) for phase in self.history]
+        step, consumed = (phases[-1].steps_to(self.resumed_at) + 1, self.resumed_at) if phases else (1, 0)
+        for wanted, end in self._entries():
+            # A step that starts before a threshold keeps its size, and may pass over a short entry.
+            if end is None or consumed < end:
+                phase = Phase(step, consumed, self._rounded(wanted) or wanted)
+                if not phases or phases[-1].global_batch_size != phase.global_batch_size:
+                    phases.append(phase)
+                if end is not None:
+                    step = phase.steps_to(end) + 1
+                    consumed = phase.samples_after(step - 1)
+        return phases
+
     def batch_size(self, consumed: int) -> int:
         """Samples in the step that starts after `consumed` samples."""
-        return self.settings.global_batch_size
+        if consumed < self.resumed_at and self.history:
+            return self._phase("consumed_samples", consumed).global_batch_size
+        wanted = self._thresholds[bisect.bisect_right(self._thresholds, consumed, key=itemgetter(0)) - 1][1]
+        return self._rounded(wanted) or wanted
 
     def micro_batches(self, consumed: int) -> int:
         """Micro-batches that each data-parallel rank runs in that step."""
@@ -31,22 +73,45 @@ class BatchSchedule:
 
     def steps_to(self, samples: int) -> int:
         """Steps that it takes to consume at least `samples`."""
-        return -(-samples // self.settings.global_batch_size)
+        return self._phase("consumed_samples", samples).steps_to(samples)
 
     def samples_after(self, steps: int) -> int:
         """Samples consumed by the first `steps` steps."""
-        return steps * self.settings.global_batch_size
+        return self._phase("step", steps + 1).samples_after(steps)
 
     def samples_in(self, tokens: int) -> int:
         """Samples that hold at least `tokens`, at `seq_length` tokens each."""
         return -(-tokens // self.seq_length)
 
     def check(self, consumed: int = 0) -> None:
-        """Raise `BatchSizeError` unless the ranks can share every step from `consumed` samples on."""
-        self._split(self.batch_size(consumed))
+        """Raise `BatchSizeError` unless the ranks can share every size from `consumed` samples on."""
+        for wanted, end in self._entries():
+            if end is None or consumed < end:
+                self._split(self._rounded(wanted) or wanted)
+
+    def decreased(self, consumed: int = 0) -> dict[int, int]:
+        """The sizes from `consumed` samples on that are rounded down, and what they become."""
+        ahead = (wanted for wanted, end in self._entries() if end is None or consumed < end)
+        return {wanted: size for wanted in ahead if (size := self._rounded(wanted)) != wanted}
+
+    def _entries(self) -> Iterator[tuple[int, int | None]]:
+        """Each size in the settings, and the consumed samples at which it ends."""
+        starts, sizes = zip(*self._thresholds, strict=True)
+        return zip(sizes, [*starts[1:], None], strict=True)
+
+    @cached_property
+    def _thresholds(self) -> list[tuple[int, int]]:
+        return list(self.settings.thresholds(self.seq_length).items())
+
+    def _phase(self, field: str, value: int) -> Phase:
+        return self.phases[bisect.bisect_right(self.phases, value, key=attrgetter(field)) - 1]
+
+    def _rounded(self, size: int) -> int:
+        unit = self.settings.micro_batch_size * self.data_parallel_size
+        return size - size % unit if self.settings.decrease_batch_size_if_needed else size
 
     def _split(self, size: int) -> int:
-        micro, ranks = self.settings.micro_batch_size, self.data_parallel_size
+        micro, ranks, key = self.settings.micro_batch_size, self.data_parallel_size, f"batch.{self.settings.key}"
         unit = micro * ranks
         if size % unit == 0:
             return size // unit
@@ -57,8 +122,10 @@ class BatchSchedule:
             keep = f"Use a number of data-parallel ranks that divides {size}"
         below = size - size % unit
         nearest = " or ".join(str(n) for n in (below, below + unit) if n)
+        constant = self.settings.key == "global_batch_size"
+        fault = "rounds down to zero as" if self.settings.decrease_batch_size_if_needed else "is not"
         raise BatchSizeError(
-            f"batch.global_batch_size {size} is not a multiple of {unit} "
+            f"{key if constant else f'in {key}, the size'} {size} {fault} a multiple of {unit} "
             f"(batch.micro_batch_size {micro} x {ranks} data-parallel rank{'s' * (ranks > 1)}).\n"
-            f"{keep}, or change batch.global_batch_size to {nearest}."
+            f"{keep}, or change {key if constant else 'that size'} to {nearest}."
         )

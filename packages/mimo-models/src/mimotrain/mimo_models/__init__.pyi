@@ -5,4 +5,5 @@ from .media import Preprocessor as Preprocessor
 from .names import Piece as Piece
 from .settings import ModelError as ModelError
 from .settings import ModelSettings as ModelSettings
+from .weights import WeightSource as WeightSource
 from .weights import fill as fill

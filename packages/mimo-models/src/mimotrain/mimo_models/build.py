@@ -10,7 +10,7 @@ from .encoder import Encoder
 from .language import LanguageModel
 from .layers import BuildOptions
 from .names import pieces_of
-from .weights import fill, initial_weights
+from .weights import WeightSource, fill, initial_weights
 
 
 def build_module(
@@ -21,8 +21,9 @@ def build_module(
     device: torch.device,
     seed: int = 0,
     options: BuildOptions = BuildOptions(),  # noqa: B008
+    weights: WeightSource | None = None,
 ) -> list[Any]:
-    """This rank's chunks of the module called `name` ("language", or an encoder's name), with initial weights.
+    """This rank's chunks of the module `name` ("language", or an encoder's), with `weights` or initial ones.
 
     Each chunk's `pieces` says, for each of its parameters, which parts of which logical parameters it holds.
     """
@@ -33,5 +34,5 @@ def build_module(
         chunks = [Encoder(description, name, groups, options)]
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
-        fill(chunk.to(device, options.dtype), initial_weights(chunk.settings, seed))
+        fill(chunk.to(device, options.dtype), weights or initial_weights(chunk.settings, seed))
     return chunks

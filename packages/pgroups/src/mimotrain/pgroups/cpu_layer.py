@@ -8,6 +8,7 @@ import importlib.abc
 import importlib.machinery
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -44,6 +45,7 @@ def install_cpu_layer() -> None:
     _answer_megatron("type", cuda_type)
     _answer_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
     _answer_megatron("record_stream", lambda tensor, stream: None)
+    warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module=_PREFIX)
     # The one generator serves as both, so this warning would follow every dropout.
     logging.getLogger(f"{_PREFIX}.tensor_parallel.random").addFilter(
         lambda record: not record.getMessage().startswith("CPU RNG state changed")

@@ -8,6 +8,7 @@ def silence_import_warnings() -> None:
     """Call before megatron-core is first imported. Other warnings are left alone."""
     for message in (r".*(Transformer Engine|Apex).* not installed", "MimoModelConfig is experimental"):
         warnings.filterwarnings("ignore", message, module=r"megatron\.core")
+    warnings.filterwarnings("ignore", "SequentialMLP is deprecated")  # It is the only kind without Transformer Engine.
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda_home)
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state  # noqa: TID251
 
 from .cpu_layer import install_cpu_layer
+from .restart import fresh_store
 from .settings import LayoutError
 
 
@@ -97,6 +98,10 @@ def _start_backend(timeout: timedelta) -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    elif int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store = fresh_store(store, rank, size, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     else:
         dist.init_process_group(backend, timeout=timeout)
     atexit.register(_stop_backend)

@@ -1,10 +1,11 @@
-"""Train a model."""
+"""Train a model, or resume its run."""
 
 import argparse
 import os
 
+from mimotrain.pretrain.checkpoints.origin import Origin
 from mimotrain.pretrain.commands.arguments import add_config, positive
-from mimotrain.pretrain.config import ConfigError, Plan, load_config
+from mimotrain.pretrain.config import ConfigError, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +19,17 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc and launched > 1:
         raise ConfigError(f"--nproc starts its own ranks, but a launcher has already started {launched}. Drop --nproc.")
 
-    Plan.of(config, args.nproc or launched)
+    Origin.of(config).plan(config, args.nproc or launched)
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+    parallel = config.parallel
+    tp = max([parallel.language.tp, *(encoder.tp for encoder in parallel.encoders.values())])
+    if tp > 1 and "fsdp" not in parallel.data_parallel:
+        # megatron-core overlaps tensor-parallel exchanges only if kernels start in order. FSDP needs them not to.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     if args.nproc and args.nproc > 1:
         from mimotrain.pretrain.launch import launch

@@ -1,5 +1,6 @@
 """A run's settings. Nothing here imports torch, so mistakes are reported at once."""
 
+from mimotrain.pretrain.config.differences import differences, flattened
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.horizon import Horizon
 from mimotrain.pretrain.config.load import dump_config, load_config, recipe_names
@@ -13,7 +14,9 @@ __all__ = [
     "OptimizerSettings",
     "Plan",
     "TrainSettings",
+    "differences",
     "dump_config",
+    "flattened",
     "load_config",
     "recipe_names",
 ]

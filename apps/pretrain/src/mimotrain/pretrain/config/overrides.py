@@ -47,6 +47,10 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
     for keys in ALTERNATIVES:
         if any(overrides.get(key) is not None for key in keys):
             yield from keys
+    if overrides.get("batch.step_batch_size_schedule") is not None:
+        yield from ("batch.global_batch_size", "batch.rampup_batch_size")
+    elif any(overrides.get(f"batch.{name}") is not None for name in ("global_batch_size", "rampup_batch_size")):
+        yield from ("batch.step_batch_size_schedule", "batch.schedule_unit")
     if style := overrides.get("optimizer.lr_decay_style"):
         yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
     # A recipe's held-out part says nothing about a model trained on other data.

@@ -1,5 +1,6 @@
 """What follows from a config and a number of ranks, before anything starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,11 +18,19 @@ class Plan:
     horizon: Horizon
 
     @classmethod
-    def of(cls, config: Config, world_size: int, consumed: int = 0) -> Self:
+    def of(
+        cls, config: Config, world_size: int, consumed: int = 0, history: Sequence[tuple[int, int, int]] = ()
+    ) -> Self:
         """Raises if the layout is impossible, or cannot share the batches that follow `consumed` samples."""
 
         def schedule_for(dp: int) -> BatchSchedule:
-            schedule = BatchSchedule(config.batch, seq_length=config.data.seq_length, data_parallel_size=dp)
+            schedule = BatchSchedule(
+                config.batch,
+                seq_length=config.data.seq_length,
+                data_parallel_size=dp,
+                resumed_at=consumed,
+                history=history,
+            )
             schedule.check(consumed)
             return schedule
 
@@ -38,6 +47,13 @@ class Plan:
         except BatchSizeError as error:
             raise BatchSizeError(f"{error}\n{rank_map.way_out(suits)}".strip()) from None
         return cls(rank_map, schedule, Horizon.of(config, schedule))
+
+    @property
+    def warnings(self) -> list[str]:
+        changes = [f"{old} to {new}" for old, new in self.schedule.decreased(self.schedule.resumed_at).items()]
+        listed = ", ".join(changes[:5]) + ", and more" * (len(changes) > 5)
+        why = "so the result depends on dp"
+        return [f"warning: batch.decrease_batch_size_if_needed lowers the batch from {listed}, {why}."] * bool(changes)
 
 
 def module_shapes(model: ModelSettings) -> dict[str, ModuleShape]:

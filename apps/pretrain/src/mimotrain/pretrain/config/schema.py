@@ -66,11 +66,44 @@ class TrainSettings(_Settings):
     """Steps between evaluations of data.valid. The final step is always evaluated."""
     log_interval: PositiveCount = 1
     """Steps between training lines. The last step is always logged."""
+    exit_interval: PositiveCount | None = None
+    """Save and stop at every multiple of this step."""
+    exit_duration_in_mins: PositiveFloat | None = None
+    """Save and stop after the first step that ends this long after the start."""
+    loss_spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """A step is bad if its loss is over this many times the median of the last 20. NaN and Inf always are."""
+    rerun_bad_steps: bool = False
+    """Run a bad step again on the same data, and go on if it is then sound: the fault was transient."""
+    skip_bad_steps: Count = 0
+    """How many bad steps in a row may pass without an update. One more stops the run."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
         if self.length("train") is None:
             raise ValueError("give the run's length as train_iters, train_samples or train_tokens")
+        return self
+
+
+class CheckpointSettings(_Settings):
+    """When to save, and which weights to start from."""
+
+    save: bool = True
+    """Write checkpoints: at every save_interval, and whenever the run stops cleanly."""
+    save_interval: PositiveCount | None = None
+    """Steps between checkpoints."""
+    keep_last: PositiveCount | None = None
+    """How many checkpoints to keep. Default: all."""
+    pretrained_checkpoint: Annotated[str, Field(min_length=1)] | None = None
+    """Another run's output_dir, or one of its checkpoints, whose weights a new run starts from."""
+    pretrained_modules: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The modules to take from pretrained_checkpoint. Default: all, and it must have them."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if not self.save and (self.save_interval or self.keep_last):
+            raise ValueError("save_interval and keep_last do nothing when save is false. Remove them")
+        if self.pretrained_modules and not self.pretrained_checkpoint:
+            raise ValueError("pretrained_modules does nothing without pretrained_checkpoint")
         return self
 
 
@@ -174,6 +207,8 @@ class Config(_Settings):
     """AdamW and its learning-rate schedule."""
     parallel: ParallelSettings = ParallelSettings()
     """How the ranks share the work."""
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    """When to save, and which weights to start from."""
 
     @model_validator(mode="after")
     def _check_module_names(self) -> Self:
@@ -181,6 +216,7 @@ class Config(_Settings):
         for key, names, known in [
             ("parallel.encoders", list(self.parallel.encoders), encoders),
             ("optimizer.modules", list(self.optimizer.modules), ["language", *encoders]),
+            ("checkpoint.pretrained_modules", list(self.checkpoint.pretrained_modules or ()), ["language", *encoders]),
         ]:
             for name in sorted(set(names) - set(known)):
                 close = difflib.get_close_matches(name, known, n=1)

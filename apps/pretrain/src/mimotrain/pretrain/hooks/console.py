@@ -46,6 +46,8 @@ class ConsoleHook(Hook):
     def after_step(self, record: StepRecord) -> None:
         self._recent.append(record)
         self._warn(record.bad_records)
+        for warning in record.warnings:
+            self._print(f"warning: {warning}", "yellow")
         loss = "no targets" if record.loss is None else f"loss {record.loss:.4f}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=record.step, description=f"{loss}  {self._pace()}")
@@ -74,6 +76,8 @@ class ConsoleHook(Hook):
             self._print(f"Held-out {_scores(self._evaluation)}", "bold")
         elapsed = _clock(time.monotonic() - self._started)
         self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
+        if reason := self._recent[-1].stopped_by:
+            self._print(f"Stopped by {reason}. The same command resumes from the newest checkpoint.")
 
     def _pace(self) -> str:
         seconds = fmean(record.step_time_s for record in self._recent)

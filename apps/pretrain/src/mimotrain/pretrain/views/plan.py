@@ -12,6 +12,7 @@ from mimotrain.pretrain.config import Config, Plan
 
 _AXES = ("tp", "cp", "ep", "dp", "pp")
 _MOST_RANKS = 64
+_MOST_PHASES = 20
 
 
 def as_json(plan: Plan, ranks_per_node: int | None) -> dict[str, Any]:
@@ -36,12 +37,10 @@ def print_plan(config: Config, plan: Plan, ranks_per_node: int | None) -> None:
         console.print(f"\n{' + '.join(name for name in grids if grids[name] == grid)}")
         console.print(_groups_table(grid, ranks_per_node))
         console.print(_ranks_table(grid, ranks_per_node))
-    console.print(f"\n{plan.horizon.train_iters:,} steps, {plan.horizon.train_samples:,} samples")
-    batches = table("from step", "after samples", "global batch", "micro-batches per replica")
-    for entry in _batch_sizes(plan):
-        numbers = (*entry.values(), plan.schedule.micro_batches(entry["consumed_samples"]))
-        batches.add_row(*(f"{number:,}" for number in numbers))
-    console.print(batches)
+    horizon, tokens = plan.horizon, plan.horizon.train_samples * config.data.seq_length
+    console.print(f"\n{horizon.train_iters:,} steps, {horizon.train_samples:,} samples, {tokens:,} tokens")
+    console.print(_batches_table(config, plan))
+    console.print(_rates_table(config, plan))
 
 
 def table(*columns: str) -> Table:
@@ -49,7 +48,32 @@ def table(*columns: str) -> Table:
 
 
 def _batch_sizes(plan: Plan) -> list[dict[str, int]]:
-    return [{"step": 1, "consumed_samples": 0, "global_batch_size": plan.schedule.batch_size(0)}]
+    return [phase._asdict() for phase in plan.schedule.phases if phase.step <= plan.horizon.train_iters]
+
+
+def _batches_table(config: Config, plan: Plan) -> Table:
+    result = table("from step", "after samples", "global batch", "micro-batches per replica")
+    unit = config.batch.micro_batch_size * plan.schedule.data_parallel_size
+    rows = [
+        [*(f"{number:,}" for number in entry.values()), f"{entry['global_batch_size'] / unit:g}"]
+        for entry in _batch_sizes(plan)
+    ]
+    for row in rows if len(rows) <= _MOST_PHASES else [*rows[: _MOST_PHASES - 2], ["..."], rows[-1]]:
+        result.add_row(*row)
+    return result
+
+
+def _rates_table(config: Config, plan: Plan) -> Table:
+    optimizer, horizon = config.optimizer, plan.horizon
+    points = [(horizon.warmup_samples, f"reaches its peak of {optimizer.lr:g}")]
+    if horizon.wsd_decay_samples:
+        points.append((horizon.decay_samples - horizon.wsd_decay_samples, "starts to decay"))
+    if optimizer.lr_decay_style != "constant":
+        points.append((horizon.decay_samples, f"ends its {optimizer.lr_decay_style} decay at {optimizer.min_lr:g}"))
+    result = table("after step", "after samples", "the learning rate")
+    for samples, what in points:
+        result.add_row(f"{plan.schedule.steps_to(samples):,}", f"{samples:,}", what)
+    return result
 
 
 def _groups_table(grid: Grid, ranks_per_node: int | None) -> Table:

@@ -1,0 +1,47 @@
+"""Which settings may differ from those that a checkpoint was written with."""
+
+from collections.abc import Iterable
+
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.config import Config, ConfigError, differences
+
+# Keys of `model` that shape neither the weights nor the optimizer's state.
+_FREE_IN_MODEL = ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff", "make_vocab_size_divisible_by")
+_FIXED_FOR_A_RUN = ("model.", "tokenizer", "seed", "data.seq_length", "checkpoint.pretrained_")
+
+
+def resumed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """The changes that a resumed run applies. Raises if there are others."""
+    changed = differences(checkpoint.manifest.config, config)
+    changed.pop("output_dir", None)
+    fixed = [key for key in changed if key.startswith(_FIXED_FOR_A_RUN) and not key.endswith(_FREE_IN_MODEL)]
+    if fixed:
+        raise ConfigError(
+            f"{checkpoint.path} cannot be resumed with {_listed(changed, fixed)}.\n"
+            "Set another output_dir for a new run. checkpoint.pretrained_checkpoint starts one from these weights."
+        )
+    return [_listed(changed, [key]) for key in changed]
+
+
+def pretrained_modules(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """The modules to take from another run's checkpoint. Raises unless it has them, in the same shape."""
+    theirs = checkpoint.manifest.config
+    names = list(config.checkpoint.pretrained_modules or ("language", *config.model.encoders))
+    for name in names:
+        if name != "language" and name not in theirs.model.encoders:
+            has = ",".join(n for n in names if n == "language" or n in theirs.model.encoders)
+            raise ConfigError(
+                f"checkpoint.pretrained_checkpoint {checkpoint.path} has no module {name}.\n"
+                f"To take the others and leave that one as it is described, set checkpoint.pretrained_modules=[{has}]."
+            )
+    prefixes = [f"model.encoders.{name}." for name in names]
+    prefixes += ["model.language.", "tokenizer"] if "language" in names else ["model.language.hidden_size"]
+    changed = differences(theirs, config)
+    free = (*_FREE_IN_MODEL, "frozen", "init_method_std")
+    if fixed := [key for key in changed if key.startswith(tuple(prefixes)) and not key.endswith(free)]:
+        raise ConfigError(f"checkpoint.pretrained_checkpoint {checkpoint.path} does not fit {_listed(changed, fixed)}.")
+    return names
+
+
+def _listed(changed: dict[str, tuple[object, object]], keys: Iterable[str]) -> str:
+    return ", ".join(f"{key}={changed[key][1]} (was {changed[key][0]})" for key in keys)

@@ -1,0 +1,89 @@
+"""What a checkpoint holds besides its tensors."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.records import Progress
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+class Damaged(Exception):
+    """A checkpoint's files are not the ones that were written."""
+
+
+class StoredFile(BaseModel):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    config: Config
+    progress: Progress
+    """With the seed, this is also the state of the sample order, the schedules and every random generator."""
+    updates: int
+    """Adam's step: the steps that were not skipped."""
+    batch_sizes: list[tuple[int, int, int]]
+    """Each size so far, with its first step and the samples before it."""
+    recent_losses: list[float]
+    data_fingerprint: str
+    skipped_records: list[int]
+    files: dict[str, StoredFile]
+
+    def write(self, folder: Path) -> None:
+        content = self.model_dump(mode="json")
+        with (folder / MANIFEST).open("w", encoding="utf-8") as file:
+            json.dump(content | {"sha256": _digest(content)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Raises `Damaged` unless the manifest is whole, and every file is there at its full size."""
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            version, digest = content["format_version"], content.pop("sha256", None)
+        except FileNotFoundError:
+            raise Damaged(f"it has no {MANIFEST}") from None
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"its {MANIFEST} cannot be parsed") from None
+        # Neither of these is damage: falling back to an older checkpoint would throw work away.
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ConfigError(
+                f"{folder} has format {version}, and this mimotrain reads up to {FORMAT_VERSION}. Upgrade."
+            )
+        if digest != _digest(content):
+            raise Damaged(f"its {MANIFEST} does not match its checksum")
+        try:
+            manifest = cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise ConfigError(f"{folder} may come from a newer mimotrain: {where}: {first['msg']}.") from None
+        for name, stored in manifest.files.items():
+            if not (folder / name).is_file():
+                raise Damaged(f"{name} is missing")
+            if (size := (folder / name).stat().st_size) != stored.size:
+                raise Damaged(f"{name} has {size:,} bytes of {stored.size:,}")
+        return manifest
+
+    def altered_files(self, folder: Path, part: int = 0, parts: int = 1) -> list[str]:
+        """Reads one of `parts` shares of the files, and names those whose content has changed."""
+        return [name for name in sorted(self.files)[part::parts] if StoredFile.of(folder / name) != self.files[name]]
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

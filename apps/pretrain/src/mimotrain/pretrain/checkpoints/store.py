@@ -1,0 +1,113 @@
+"""The folders under `checkpoints/`: finding the newest whole one, adding one atomically, and pruning."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mimotrain.pretrain.checkpoints.manifest import MANIFEST, Damaged, Manifest
+from mimotrain.pretrain.config import ConfigError
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+    passed_over: dict[Path, str]
+    """The newer checkpoints that are damaged, each with its fault."""
+
+
+type ContentCheck = Callable[[Manifest, Path], list[str]]
+"""Names the files whose content has changed."""
+
+
+def folder_for(output_dir: Path, step: int) -> Path:
+    return output_dir / "checkpoints" / f"step-{step:07d}"
+
+
+def newest(output_dir: Path, altered: ContentCheck | None = None) -> Checkpoint | None:
+    """The newest checkpoint that is whole, or None if the run has none at all."""
+    return _first_whole(_newest_first(output_dir), altered)
+
+
+def named(path: Path, key: str, altered: ContentCheck | None = None) -> Checkpoint:
+    """The checkpoint at `path`, or the newest of the run there. `key` says where the user gave the path."""
+    if not path.is_dir():
+        raise ConfigError(f"{key} {path} is not a folder.")
+    if (path / MANIFEST).exists() or _NAME.fullmatch(path.name):
+        folders = [path]
+    else:
+        folders = _newest_first(path.parent if path.name == "checkpoints" else path)
+    if checkpoint := _first_whole(folders, altered):
+        return checkpoint
+    raise ConfigError(f"{key} {path} holds no checkpoint. Give a run's output_dir, or a folder in its checkpoints/.")
+
+
+def _newest_first(output_dir: Path) -> list[Path]:
+    found = [path for path in (output_dir / "checkpoints").glob("step-*") if _NAME.fullmatch(path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def _first_whole(folders: list[Path], altered: ContentCheck | None) -> Checkpoint | None:
+    damaged: dict[Path, str] = {}
+    for folder in folders:
+        try:
+            manifest = Manifest.read(folder)
+            if altered and (names := altered(manifest, folder)):
+                raise Damaged(f"{names[0]} does not match its checksum")
+            return Checkpoint(folder, manifest, damaged)
+        except Damaged as fault:
+            damaged[folder] = str(fault)
+    if damaged:
+        faults = "".join(f"\n{folder} is damaged: {fault}." for folder, fault in damaged.items())
+        raise ConfigError(f"no checkpoint is whole.{faults}\nRestore one, or train into another output_dir.")
+    return None
+
+
+def draft_of(folder: Path) -> Path:
+    """Where a checkpoint lies while it is written or removed, under a name that no reader takes."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def begin(folder: Path) -> None:
+    for stale in folder.parent.glob(draft_of(Path("step-*")).name):
+        shutil.rmtree(stale)
+    draft_of(folder).mkdir(parents=True)
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    manifest.write(draft_of(folder))
+    _sync(draft_of(folder))
+    draft_of(folder).rename(folder)
+    _sync(folder.parent)
+
+
+def set_aside(folder: Path) -> None:
+    """Frees a damaged checkpoint's name for the step to be saved again, and keeps its files."""
+    count = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+    folder.rename(folder.with_name(f"{folder.name}.damaged{count or ''}"))
+
+
+def prune(output_dir: Path, keep: int) -> None:
+    """Removes what is older than the `keep` newest whole checkpoints."""
+    for folder in _newest_first(output_dir):
+        if not keep:
+            shutil.rmtree(folder.rename(draft_of(folder)))
+            continue
+        try:
+            Manifest.read(folder)
+            keep -= 1
+        except Damaged:
+            pass
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

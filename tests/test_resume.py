@@ -1,0 +1,195 @@
+"""A run that is stopped and resumed follows the unbroken one, under any layout."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_identical, assert_same, joined, make_job, metric, parallel, reference, train
+
+from mimotrain.batchsize import BatchSizeError
+from mimotrain.pretrain import ConfigError
+
+SIX = "train.train_iters=6 optimizer.lr_decay_style=cosine optimizer.lr_warmup_iters=1"
+TEXT = "model.encoders.image=null data.train={0}/text.txt data.valid=null data.seq_length=8 model.language.num_layers=1"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resume")
+    (folder / "text.txt").write_text("eighty bytes of text, which make ten samples of eight tokens with the last one.")
+    return make_job(folder)
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "layouts"),
+    [
+        ("", [(1, ""), (4, "tp=2 pp=2 sp"), (3, "zero; image separate")]),
+        ("", [(2, "fsdp2"), (4, "tp=2 mfsdp"), (2, "pp=2 vpp=2; image colocated")]),
+        ("", [(4, "; image separate pp=2"), (4, "zero 2_instances"), (2, "cp=2 fsdp2")]),
+        ("model.language.num_experts=4", [(4, "ep=2 pp=2 zero"), (2, "ep=2 mfsdp"), (4, "pp=2 dp_last")]),
+        ("model.language.frozen=true model.encoders.image.frozen=true", [(4, "pp=2 zero"), (2, "mfsdp"), (2, "tp=2")]),
+    ],
+)
+def test_two_steps_under_each_of_three_layouts(job, tmp_path, model, layouts):
+    overrides = f"{SIX} {model}"
+    parts = [train(job, f"{overrides} train.exit_interval=2 {parallel(x)}", n, output=tmp_path) for n, x in layouts]
+    assert_same(joined(*parts), reference(job, overrides))
+    assert metric(tmp_path, "step") == [1, 2, 3, 4, 5, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("nproc", "layout", "precision"),
+    [
+        (4, "tp=2 sp; image separate dp=2", "fp32"),
+        (2, "zero; image colocated", "bf16"),
+        (2, "mfsdp", "bf16"),
+        (2, "fsdp2", "bf16"),
+    ],
+)
+def test_the_same_layout_resumes_bit_for_bit_with_dropout(job, tmp_path, nproc, layout, precision):
+    dropout = " ".join(
+        f"model.{m}.{kind}_dropout=0.1" for m in ("language", "encoders.image") for kind in ("hidden", "attention")
+    )
+    overrides = f"{SIX} {dropout} precision={precision} {parallel(layout)}"
+    parts = [train(job, f"{overrides} train.exit_interval=3", nproc, output=tmp_path) for _ in range(2)]
+    assert_identical(parts[-1], train(job, overrides, nproc))
+
+
+def test_lengths_in_iterations_mean_what_they_say_under_a_schedule(job):
+    batch = ["batch.step_batch_size_schedule=0:8 160:16", "batch.schedule_unit=samples", "batch.micro_batch_size=8"]
+    rates = "optimizer.lr=1e-3 optimizer.min_lr=1e-4 optimizer.lr_warmup_iters=10 optimizer.lr_decay_iters=100"
+    decay = "optimizer.lr_decay_style=WSD optimizer.lr_wsd_decay_iters=20 optimizer.lr_wsd_decay_style=linear"
+    steps = train(job, [*batch, *f"{TEXT.format(job.parent)} {rates} {decay} train.train_iters=101".split()]).steps
+    assert steps[99].consumed_samples == 1440
+    rates = [step.lr for step in steps]
+    assert rates[9] < rates[10] == pytest.approx(1e-3) and rates[80] == 1e-3 > rates[81]
+    assert rates[99] > rates[100] == pytest.approx(1e-4)
+
+
+def test_stopping_around_every_threshold_and_resuming_on_more_ranks(job, tmp_path):
+    batch = "batch.step_batch_size_schedule=0:2,8:4,24:8 batch.schedule_unit=samples"
+    overrides = f"{batch} train.train_iters=11 optimizer.lr_decay_style=cosine optimizer.lr_warmup_iters=5"
+    stops = [(3, 1, ""), (4, 3, "; image separate"), (5, 1, ""), (7, 1, ""), (8, 1, ""), (9, 1, ""), (11, 4, "")]
+    parts = []
+    for step, nproc, layout in stops:
+        parts.append(train(job, f"{overrides} train.exit_interval={step} {parallel(layout)}", nproc, output=tmp_path))
+        if step == 3:
+            with pytest.raises(BatchSizeError, match="the size 2 "):
+                train(job, overrides, 4, output=tmp_path)
+    resumed = joined(*parts)
+    assert [step.global_batch_size for step in resumed.steps] == [2] * 4 + [4] * 4 + [8] * 3
+    assert_same(resumed, train(job, overrides))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_order_continues_in_the_middle_of_an_epoch(tmp_path, workers):
+    job, overrides = make_job(tmp_path, [1] * 10), "batch.global_batch_size=4 train.train_iters=7"
+    stopping = f"{overrides} data.num_workers={workers} train.exit_interval=4"
+    resumed, unbroken = joined(*(train(job, stopping, output="run") for _ in range(2))), train(job, overrides)
+    assert [step.sample_ids for step in resumed.steps] == [step.sample_ids for step in unbroken.steps]
+    assert_identical(resumed, unbroken)
+
+
+@pytest.fixture(scope="module")
+def finished(job):
+    """Four steps, with a checkpoint at 2 and at 4."""
+    return job.parent / "finished", train(job, "checkpoint.save_interval=2", 2, output="finished")
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return Path(shutil.copytree(finished[0], tmp_path / "run"))
+
+
+def test_changes_are_applied_in_full_and_logged(job, copy):
+    outcome = train(job, "optimizer.lr=1e-4 train.train_iters=6 batch.global_batch_size=3", output=copy)
+    assert [(s.step, s.lr, s.consumed_samples) for s in outcome.steps] == [(5, 1e-4, 35), (6, 1e-4, 38)]
+    assert {"changed optimizer.lr=0.0001 (was 0.003)", "changed train.train_iters=6 (was 4)"} <= set(outcome.summary)
+    assert "lr: 0.0001" in (copy / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.language.hidden_size=64", r"model.language.hidden_size=64 \(was 32\)"),
+        ("model.language.frozen=true", "model.language.frozen"),
+        ("seed=1", "seed=1"),
+        ("train.train_iters=3", "has reached step 4"),
+        ("train.train_iters=6 data.train={0}/valid.json", "data.train .* does not give the samples"),
+    ],
+)
+def test_other_changes_are_refused_by_name_and_lose_nothing(job, copy, overrides, message):
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    with pytest.raises(ConfigError, match=message):
+        train(job, overrides.format(job.parent), output=copy)
+    assert {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()} == before
+
+
+def test_a_finished_run_says_so(job, copy):
+    outcome = train(job, output=copy)
+    assert not outcome.steps and "already finished" in outcome.summary[-1]
+    assert metric(copy, "step") == [1, 2, 3, 4, 4]
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__0_0.distcp", Path.unlink),
+        ("__0_0.distcp", lambda path: path.write_bytes(path.read_bytes()[:-1])),
+        ("__0_0.distcp", flip_a_bit),
+        (".metadata", Path.unlink),
+        ("checkpoint.json", Path.unlink),
+        ("checkpoint.json", flip_a_bit),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(job, finished, copy, name, damage):
+    damage(copy / "checkpoints/step-0000004" / name)
+    outcome = train(job, "checkpoint.keep_last=1", 2, output=copy)
+    assert [step.step for step in outcome.steps] == [3, 4]
+    assert any(line.startswith("warning") and name in line for line in outcome.summary)
+    assert_identical(outcome, finished[1])
+    assert saved(copy) == ["step-0000004", "step-0000004.damaged"] and metric(copy, "step") == [1, 2, 3, 4, 4]
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(job, copy):
+    for path in copy.glob("checkpoints/*/.metadata"):
+        path.unlink()
+    with pytest.raises(ConfigError, match="no checkpoint is whole"):
+        train(job, output=copy)
+
+
+def test_another_run_s_weights_start_a_new_run(job, finished):
+    source = f"checkpoint.pretrained_checkpoint={finished[0]} optimizer.lr=0 seed=5 train.train_iters=1"
+    outcome = train(job, f"{source} model.language.frozen=true {parallel('tp=2')}", 2)
+    assert outcome.steps[0].step == 1
+    torch.testing.assert_close(outcome.weights, finished[1].weights, rtol=0, atol=0)
+    partly = train(job, f"{source} checkpoint.pretrained_modules=[language]").weights
+    assert all(torch.equal(partly[n], w) == n.startswith("language") for n, w in finished[1].weights.items())
+
+
+SECOND_ENCODER = "model.encoders.more={type: siglip, num_layers: 1, hidden_size: 8, num_attention_heads: 1}"
+
+
+@pytest.mark.parametrize(
+    ("path", "more", "message"),
+    [
+        ("finishde", [], "is not a folder"),
+        (".", [], "holds no checkpoint"),
+        ("finished", [SECOND_ENCODER], "has no module more"),
+        ("finished", ["model.language.num_layers=2"], "does not fit model.language.num_layers"),
+    ],
+)
+def test_weights_that_are_not_there_are_an_error(job, finished, path, more, message):
+    with pytest.raises(ConfigError, match=message):
+        train(job, [f"checkpoint.pretrained_checkpoint={job.parent / path}", *more])
