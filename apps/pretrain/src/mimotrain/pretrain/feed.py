@@ -1,12 +1,23 @@
 """A data set as this rank reads it, with all ranks agreeing on which records are bad."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from mimotrain.data_collate import Corpus, Share, StepData, load_steps
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain.data_collate import Corpus, MediaEncoder, Share, StepData, load_steps, open_corpus
 from mimotrain.pgroups import World
+from mimotrain.pretrain.builtin_data import resolve_source
+from mimotrain.pretrain.config import Config
+
+
+def open_source(
+    source: str, config: Config, tokenizer: PreTrainedTokenizerFast, encoders: Mapping[str, MediaEncoder]
+) -> Corpus:
+    """Open what `data.train` or `data.valid` holds, built-in names included."""
+    return open_corpus(resolve_source(source), config.data, tokenizer, encoders)
 
 
 @dataclass

@@ -4,6 +4,8 @@ from .corpus import Corpus as Corpus
 from .corpus import open_corpus as open_corpus
 from .media import MediaEncoder as MediaEncoder
 from .order import sample_ids as sample_ids
+from .prompts import end_of_turn_ids as end_of_turn_ids
+from .prompts import prompt_batch as prompt_batch
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings
 from .share import EncoderShare as EncoderShare

@@ -14,7 +14,7 @@ from .media import ITEM_NAMES, MARKERS, MediaEncoder
 from .placeholders import place_file
 from .sample import MediaItem, Sample
 from .settings import DataError
-from .tokenizer import chat_template
+from .tokenizer import CAPTION_TEMPLATE, template_of
 from .vocabulary import Vocabulary
 
 # Some templates print today's date, which would change the tokens of a run resumed tomorrow.
@@ -37,15 +37,19 @@ class ChatEncoder:
         self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, encoders: Mapping[str, MediaEncoder]
     ) -> None:
         self._tokenizer = tokenizer
-        self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), chat_template(tokenizer))
+        self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
+        self.captions_only = self._template.endswith(CAPTION_TEMPLATE)
         self._vocabulary = vocabulary
         self.encoders = encoders
         self.modalities = {encoder.modality for encoder in encoders.values()}
-        self._frames: dict[tuple[str, ...], tuple[str, list[_Slot]]] = {}
+        self._frames: dict[tuple[tuple[str, ...], bool], tuple[str, list[_Slot]]] = {}
 
-    def encode(self, conversation: Conversation) -> Sample:
-        text, answers = self._render(conversation.turns)
+    def encode(self, conversation: Conversation, *, prompt: bool = False) -> Sample:
+        """With `prompt`, end with the tokens that open an answer."""
+        text, answers = self._render(conversation.turns, prompt)
         encoding = self._vocabulary.encode(text)
+        if not len(encoding):
+            raise DataError("the chat template leaves nothing of it.")
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         is_answer = np.zeros(len(encoding), dtype=np.bool_)
         for start, end in answers:
@@ -66,15 +70,22 @@ class ChatEncoder:
         tokens = np.append(self._vocabulary.real_ids(encoding).repeat(repeats), np.int32(self._vocabulary.pad_id))
         return Sample(tokens, np.append(is_answer.repeat(repeats)[1:], False), tuple(media))
 
-    def _render(self, turns: tuple[Turn, ...]) -> tuple[str, list[tuple[int, int]]]:
+    def end_of_turn(self) -> str:
+        """Return what follows an answer as its last target, with special tokens as their aliases."""
+        return self._frame(("user", "assistant"), prompt=False)[1][-1].end_of_turn
+
+    def _render(self, turns: tuple[Turn, ...], prompt: bool) -> tuple[str, list[tuple[int, int]]]:
         """Return the text to encode, and the span of each answer with its end-of-turn."""
         roles = tuple(turn.role for turn in turns)
-        if roles not in self._frames:
-            self._frames[roles] = self._frame(roles)
-        text, slots = self._frames[roles]
+        if (roles, prompt) not in self._frames:
+            self._frames[roles, prompt] = self._frame(roles, prompt)
+        text, slots = self._frames[roles, prompt]
         answers = []
         for turn, slot in zip(turns, slots, strict=True):
             content = turn.text.strip() if slot.trims else turn.text
+            if self.captions_only and turn.role != "assistant":
+                kept = [MARKERS[modality] for modality in MARKERS if modality in self.modalities]
+                content = "".join(marker * content.count(marker) for marker in kept if turn.role == "user")
             if turn.role == "user":
                 for modality in self.modalities:
                     content = content.replace(MARKERS[modality], self._vocabulary.aliases[MARKERS[modality]])
@@ -83,19 +94,25 @@ class ChatEncoder:
             text += content + slot.end_of_turn + slot.after
         return text, answers
 
-    def _frame(self, roles: tuple[str, ...]) -> tuple[str, list[_Slot]]:
+    def _frame(self, roles: tuple[str, ...], prompt: bool) -> tuple[str, list[_Slot]]:
         """Run the template on stand-ins. Return what it writes before the first turn, and around each."""
+        activate = self._vocabulary.activate
+        if self.captions_only:
+            # It leaves questions out, so stand-ins would not show where their media go.
+            opening = self._tokenizer.bos_token if self._template != CAPTION_TEMPLATE else ""
+            return activate(opening), [_Slot(False, "\n" if role == "assistant" else "", "") for role in roles]
         # Whether the tabs survive shows whether the template trims.
         messages = [{"role": role, "content": f"\t\ue001{number}\ue001\t"} for number, role in enumerate(roles)]
         try:
-            rendered = self._tokenizer.apply_chat_template(messages, chat_template=self._template, tokenize=False)
-        except TemplateError as error:
+            rendered = self._tokenizer.apply_chat_template(
+                messages, chat_template=self._template, tokenize=False, add_generation_prompt=prompt
+            )
+        except (TemplateError, TypeError) as error:
             raise DataError(f"the chat template refuses the turns {', '.join(roles)}: {error}") from error
         opening, *parts = re.split("\t?\ue001(\\d+)\ue001(\t?)", rendered)
         if parts[::3] != [str(number) for number in range(len(roles))]:
             raise DataError(f"the chat template drops, repeats or reorders some of the turns {', '.join(roles)}.")
 
-        activate = self._vocabulary.activate
         slots = []
         for role, tab, after in zip(roles, parts[1::3], parts[2::3], strict=True):
             end_of_turn = ""

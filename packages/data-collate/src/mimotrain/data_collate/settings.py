@@ -23,6 +23,10 @@ class DataSettings(BaseModel):
     media_root: str | None = None
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
+    chat_template: str | None = None
+    """How turns become text: a Jinja template, or `plain` for LLaVA's caption format (the media, then the answer and
+    a newline). By default, the tokenizer's own."""
+
     seq_length: PositiveInt = 2048
     """The most tokens in a conversation, placeholders included; and the length of a window of plain text."""
 

@@ -1,0 +1,50 @@
+"""What generation needs from the data's side: a prompt as training would write it, and where an answer ends."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerFast
+
+from .chat import ChatEncoder
+from .collate import MicroBatch, collate
+from .conversations import parse_conversation
+from .corpus import Corpus
+from .decode import decode_media
+from .media import MediaEncoder
+from .parts import Conversations
+from .settings import DataError, DataSettings
+from .vocabulary import Vocabulary
+
+
+def prompt_batch(
+    prompt: str,
+    images: Sequence[str],
+    audios: Sequence[str],
+    settings: DataSettings,
+    tokenizer: PreTrainedTokenizerFast,
+    encoders: Mapping[str, MediaEncoder],
+) -> MicroBatch:
+    """Return one user turn and the opening of its answer, with media decoded. Paths are from the working directory."""
+    vocabulary = Vocabulary(tokenizer)
+    chat = ChatEncoder(tokenizer, vocabulary, encoders)
+    record = {"conversations": [{"from": "user", "value": prompt}], "images": list(images), "audios": list(audios)}
+    try:
+        sample = chat.encode(parse_conversation(record, Path.cwd(), chat.modalities), prompt=True)
+    except DataError as error:
+        raise DataError(f"the prompt: {error}") from error
+    corpus = Corpus([Conversations(["the prompt"], [sample])], settings, encoders, vocabulary.pad_id)
+    inputs, failed = decode_media(corpus, [0], encoders)
+    if failed:
+        raise DataError(failed[0])
+    return collate(corpus, [0], 1, inputs)
+
+
+def end_of_turn_ids(tokenizer: PreTrainedTokenizerFast) -> set[int]:
+    """Return the tokens at which generation stops."""
+    vocabulary = Vocabulary(tokenizer)
+    chat = ChatEncoder(tokenizer, vocabulary, {})
+    if chat.captions_only:
+        # Many vocabularies join the newline to the full stop before it.
+        texts = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))])
+        return {vocabulary.eos_id, *(token for token, text in enumerate(texts) if text.endswith("\n"))}
+    return {vocabulary.eos_id, int(vocabulary.real_ids(vocabulary.encode(chat.end_of_turn()))[-1])}
