@@ -116,7 +116,7 @@ def test_media_root_replaces_the_folder_of_the_file(write, tmp_path):
         ({"conversations": [{"from": "bot", "value": "A"}]}, "turn 1 is from 'bot'"),
         ({"conversations": [{"value": "A"}]}, r"turn 1 has the keys \['value'\]"),
         ({"conversations": []}, "not a list of"),
-        ({"prompt": "Q"}, r"no 'conversations' among its keys, \['prompt'\]"),
+        ({"prompt": "Q"}, r"none of 'conversations', .* among its keys, \['prompt'\]"),
         ("text", "not a JSON object"),
     ],
 )
@@ -147,13 +147,13 @@ def test_a_broken_line_spoils_only_itself(write):
     [
         ('[\n{"id": 1},\n{"id" 2}]', "data.json", "data.json, line 3: invalid JSON"),
         ("a\ncafé au lait".encode("cp1252"), "data.txt", "data.txt, line 2: byte 0xe9 is not UTF-8"),
-        (b"PAR1\x15\x00\x15\xff", "data.parquet", "is a binary file"),
+        (b"PAR1\x15\x00\x15\xff", "data.parquet", "cannot be read as Parquet"),
         (b"MMIDIDX\0\0\1\0\0\0", "data.bin", "is a binary file"),
-        ("image,caption\n", "data.csv", "tables cannot be read"),
+        ("a.png,A cat\n", "data.csv", "no header names any of the columns"),
         ("[]", "data.json", "is empty"),
         (" \n", "data.txt", "is empty"),
         (lines({"conversations": [{"from": "human", "value": "Q"}]}), "data.json", "has no targets"),
-        (lines({"text": "Q"}), "data.json", "has no usable record"),
+        (lines({"caption": "Q"}), "data.json", "has no usable record"),
     ],
 )
 def test_an_unusable_file_is_refused_even_when_skipping(write, content, name, cause):

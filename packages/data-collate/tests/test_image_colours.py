@@ -9,7 +9,7 @@ WHITE, GREY, RED, BLACK = (255, 255, 255), (128, 128, 128), (255, 0, 0), (0, 0, 
 
 def saved(image, path, **options):
     image.save(path, **options)
-    return read_image(str(path))
+    return read_image(str(path), max_pixels=10**6)
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,26 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.data_collate import Corpus, MediaEncoder, Share, StepData, load_steps, open_corpus
+from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, load_steps, open_corpus
+from mimotrain.data_collate.settings import listed
 from mimotrain.pgroups import World
 from mimotrain.pretrain.builtin_data import resolve_source
 from mimotrain.pretrain.config import Config
 
 
 def open_source(
-    source: str, config: Config, tokenizer: PreTrainedTokenizerFast, encoders: Mapping[str, MediaEncoder]
+    source: Sources,
+    config: Config,
+    tokenizer: PreTrainedTokenizerFast,
+    encoders: Mapping[str, MediaEncoder],
+    *,
+    check: bool = True,
 ) -> Corpus:
     """Open what `data.train` or `data.valid` holds, built-in names included."""
-    return open_corpus(resolve_source(source), config.data, tokenizer, encoders)
+    sources = tuple(
+        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in listed(source)
+    )
+    return open_corpus(sources, config.data, tokenizer, encoders, check=check)
 
 
 @dataclass
@@ -30,10 +39,12 @@ class Feed:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the number, order and sizes of the samples, and not with where their files lie."""
+        """Changes with the samples' number, order and sizes and a blend's shares, not with where files lie."""
         index, digest = self.corpus.index, hashlib.sha256()
         for column in (index.lengths, index.targets):
             digest.update(column.data)
+        for share, (_, ids) in zip(self.corpus.shares, self.corpus.sources, strict=False):
+            digest.update(f"{share} of {len(ids)};".encode())
         return digest.hexdigest()
 
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> Iterator[StepData]:

@@ -8,9 +8,12 @@ from .prompts import end_of_turn_ids as end_of_turn_ids
 from .prompts import prompt_batch as prompt_batch
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings
+from .settings import Source as Source
+from .settings import Sources as Sources
 from .share import EncoderShare as EncoderShare
 from .share import Share as Share
 from .steps import MediaRound as MediaRound
 from .steps import StepData as StepData
 from .steps import load_steps as load_steps
 from .tokenizer import load_tokenizer as load_tokenizer
+from .verdicts import survey as survey

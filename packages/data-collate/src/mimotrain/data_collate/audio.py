@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .media_files import MediaFile
 from .settings import DataError
 
 if TYPE_CHECKING:
@@ -28,10 +29,11 @@ class Duration(NamedTuple):
         return -(-self.frames * rate // self.rate)
 
 
-def measure_audio(path: str) -> Duration:
+def measure_audio(clip: MediaFile) -> Duration:
     """Read the header alone. Raise DataError if it shows that the file is unusable."""
+    path = clip.path
     try:
-        with _open(path) as file:
+        with _open(clip) as file:
             duration, sizes = Duration(file.frames, file.samplerate), _MISSING_BYTES.search(file.extra_info)
     except DataError as error:
         raise DataError(f"audio {path} cannot be read: {error}") from error
@@ -44,11 +46,13 @@ def measure_audio(path: str) -> Duration:
     return duration
 
 
-def read_audio(path: str, rate: int, size: int) -> NDArray[np.float32]:
+def read_audio(source: MediaFile, rate: int, size: int) -> NDArray[np.float32]:
     """Decode the whole file to mono at `rate`. Raise unless that gives the `size` samples that its header promised."""
     import soxr
 
-    with _open(path) as file:
+    with _open(source) as file:
+        if Duration(file.frames, file.samplerate).samples_at(rate) != size:
+            raise DataError("its length has changed since it was indexed. Start again, and it is indexed anew.")
         channels = file.read(file.frames, dtype="float32", always_2d=True)
         found = Duration(len(channels), file.samplerate)
     if found.samples_at(rate) != size:
@@ -62,11 +66,12 @@ def read_audio(path: str, rate: int, size: int) -> NDArray[np.float32]:
     return soxr.resample(np.pad(clip, (0, found.rate // rate + 1)), found.rate, rate)[:size]
 
 
-def _open(path: str) -> "SoundFile":
+def _open(clip: MediaFile) -> "SoundFile":
     import soundfile
 
     try:
-        return soundfile.SoundFile(os.fsencode(path))
+        opened = clip.opened()
+        return soundfile.SoundFile(os.fsencode(opened) if isinstance(opened, str) else opened)
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file, which has no header.
         cause = str(getattr(error, "error_string", error)).rstrip(".")
         raise DataError(f"{cause}. Formats include WAV, FLAC, Ogg, MP3 and AIFF.") from error

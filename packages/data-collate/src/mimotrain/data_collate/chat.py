@@ -1,5 +1,6 @@
 """Turns a conversation into tokens, targets and placeholders, through the tokenizer's chat template."""
 
+import math
 import re
 from collections.abc import Mapping
 from datetime import datetime
@@ -34,12 +35,17 @@ class ChatEncoder:
     """Finds answers by their place in the template, never by searching for text that a record could also hold."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, encoders: Mapping[str, MediaEncoder]
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        vocabulary: Vocabulary,
+        encoders: Mapping[str, MediaEncoder],
+        max_audio_seconds: float = math.inf,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
         self.captions_only = self._template.endswith(CAPTION_TEMPLATE)
         self._vocabulary = vocabulary
+        self._max_audio_seconds = max_audio_seconds
         self.encoders = encoders
         self.modalities = {encoder.modality for encoder in encoders.values()}
         self._frames: dict[tuple[tuple[str, ...], bool], tuple[str, list[_Slot]]] = {}
@@ -57,12 +63,13 @@ class ChatEncoder:
 
         markers = {self._vocabulary.alias_ids[MARKERS[modality]]: modality for modality in conversation.files}
         paths = {modality: iter(files) for modality, files in conversation.files.items()}
-        ids = np.array(encoding.ids)
+        ids = encoding.ids
         repeats = np.ones(len(ids), dtype=np.int64)
         media: list[MediaItem] = []
-        for place in np.flatnonzero(np.isin(ids, list(markers))):
+        for place in [place for place, token in enumerate(ids) if token in markers]:
             modality = markers[ids[place]]
-            items = place_file(next(paths[modality]), modality, int(repeats[:place].sum()), self.encoders)
+            start = int(repeats[:place].sum())
+            items = place_file(next(paths[modality]), modality, start, self.encoders, self._max_audio_seconds)
             repeats[place] = sum(item.length for item in items)
             media += items
 

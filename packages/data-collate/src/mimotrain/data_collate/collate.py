@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .corpus import Corpus
 from .decode import EncoderInputs, LazyInputs
-from .sample import padding
+from .sample import Samples, padding
 
 
 class ModalityInput(TypedDict):
@@ -45,7 +44,7 @@ class MicroBatch(TypedDict):
     """By encoder name, for every encoder."""
 
 
-def collate(corpus: Corpus, sample_ids: Sequence[int], pad_multiple: int, decoded: EncoderInputs) -> MicroBatch:
+def collate(corpus: Samples, sample_ids: Sequence[int], pad_multiple: int, decoded: EncoderInputs) -> MicroBatch:
     """Pack the samples. The inputs of an encoder that is not in `decoded` are decoded when first read."""
     segments = [corpus.sample(sample_id) for sample_id in sample_ids]
     if missing := -sum(map(len, segments)) % pad_multiple if segments else pad_multiple:

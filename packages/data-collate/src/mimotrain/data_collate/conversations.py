@@ -1,16 +1,20 @@
-"""Checks a LLaVA record, and gives its turns and media files."""
+"""Checks a conversation, in LLaVA's form or as `messages`, and gives its turns and media files."""
 
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from .media import ITEM_NAMES, MARKERS, Modality
+from .media_files import MediaFile, MediaFinder
+from .records import parse_json
 from .settings import DataError
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
-_TURN_FORM = '{"from": "human" or "gpt", "value": TEXT}'
+_TURN_FORM = '{"from": "human" or "gpt", "value": TEXT} or {"role": "user" or "assistant", "content": TEXT}'
+_PART_TYPES: dict[str, Modality] = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
+
+type _Inline = dict[Modality, list[object]]
+"""What each typed part names as its file, or None."""
 
 
 class Turn(NamedTuple):
@@ -21,64 +25,91 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Conversation:
     turns: tuple[Turn, ...]
-    files: dict[Modality, tuple[str, ...]]
-    """For each modality that the model takes, one path for each marker in the user's turns, in order."""
+    files: dict[Modality, tuple[MediaFile, ...]]
+    """For each modality that the model takes, one file for each marker in the user's turns, in order."""
 
 
-def parse_conversation(record: object, media_root: Path, modalities: Collection[Modality]) -> Conversation:
+def parse_conversation(
+    messages: object, named: Mapping[Modality, Sequence[object]], finder: MediaFinder, modalities: Collection[Modality]
+) -> Conversation:
     """Raise DataError with the cause if the record is unusable; the caller knows its name."""
-    fields = _fields(record, "the record")
-    if "conversations" not in fields:
-        raise DataError(f"no 'conversations' among its keys, {list(fields)!r:.200}. It is a list of {_TURN_FORM}.")
-    if not isinstance(fields["conversations"], list) or not fields["conversations"]:
-        raise DataError(f"'conversations' is {fields['conversations']!r:.80}, not a list of {_TURN_FORM}.")
-    turns = [_turn(turn, number) for number, turn in enumerate(fields["conversations"], start=1)]
-
-    for key in ("video", "videos"):
-        if fields.get(key):
-            raise DataError(f"it has {key!r}, but images and audio are the only media that can be read.")
+    if isinstance(messages := from_json(messages), DataError):
+        raise DataError(f"its conversation is {messages}")
+    if not isinstance(messages, list) or not messages:
+        raise DataError(f"its conversation is {messages!r:.80}, not a list of {_TURN_FORM}.")
+    inline: _Inline = {modality: [] for modality in MARKERS}
+    turns = [_turn(turn, number, inline) for number, turn in enumerate(messages, start=1)]
     files = {}
     # Backwards, because each modality's missing markers go in front, and images come first.
     for modality in reversed(MARKERS):
-        names = _file_names(fields.get(modality) or fields.get(f"{modality}s") or [], modality)
+        names = _merged(inline[modality], named[modality])
         if modality in modalities:
             turns = _with_markers(turns, len(names), modality)
-            files[modality] = tuple(_locate(name, media_root, modality) for name in names)
-        elif names:
+            files[modality] = tuple(finder.find(name, modality) for name in names)
+        elif names or inline[modality]:
             raise DataError(f"it has {ITEM_NAMES[modality]}, but the model has no {modality} encoder.")
     return Conversation(tuple(turns), files)
 
 
-def _fields(value: object, what: str) -> dict[str, object]:
-    if not isinstance(value, dict):
-        raise DataError(f"{what} is {value!r:.80}, not a JSON object.")
-    return {key.strip().lower(): field for key, field in value.items()}
+def from_json(value: object) -> object:
+    """A table's cell holds a list or a mapping as JSON text."""
+    return parse_json(value) if isinstance(value, str) and value.startswith(("[", "{")) else value
 
 
-def _turn(value: object, number: int) -> Turn:
-    fields = _fields(value, f"turn {number}")
-    if "from" not in fields or "value" not in fields:
-        raise DataError(f"turn {number} has the keys {list(fields)!r:.200}. A turn is {_TURN_FORM}.")
-    role, text = _ROLES.get(str(fields["from"]).strip().lower()), fields["value"]
-    if role is None:
-        raise DataError(f"turn {number} is from {fields['from']!r:.80}, which is not one of {', '.join(_ROLES)}.")
+def as_text(value: object, what: str) -> str:
     # Class labels are often saved as numbers. Only a whole number has one spelling.
-    if type(text) is int:
-        text = str(text)
-    if not isinstance(text, str):
-        raise DataError(f"the value of turn {number} is {text!r:.80}, not a string.")
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        raise DataError(f"{what} is {value!r:.80}, not a string.")
     try:
-        text.encode()
+        value.encode()
     except UnicodeEncodeError as error:
-        raise DataError(f"turn {number} holds {text[error.start]!r}, which is half of a character.") from error
-    return Turn(role, text)
+        raise DataError(f"{what} holds {value[error.start]!r}, which is half of a character.") from error
+    return value
 
 
-def _file_names(value: object, modality: Modality) -> list[str]:
-    names: list = value if isinstance(value, list) else [value]
-    if not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise DataError(f"{modality!r} is {value!r:.80}, not a path or a list of paths.")
-    return names
+def _fields(value: object, what: str) -> dict[str, object]:
+    if not isinstance(fields := from_json(value), dict):
+        raise DataError(f"{what} is {value!r:.80}, not a JSON object.")
+    return {str(key).strip().lower(): field for key, field in fields.items()}
+
+
+def _turn(value: object, number: int, inline: _Inline) -> Turn:
+    fields = _fields(value, f"turn {number}")
+    speaker = fields.get("from") or fields.get("role")
+    if speaker is None or not ("value" in fields or "content" in fields):
+        raise DataError(f"turn {number} has the keys {list(fields)!r:.200}. A turn is {_TURN_FORM}.")
+    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
+        raise DataError(f"turn {number} is from {speaker!r:.80}, which is not one of {', '.join(_ROLES)}.")
+    if fields.get("tool_calls"):
+        raise DataError(f"turn {number} has tool_calls, which cannot be trained on. Write them out as text.")
+    content = fields.get("content") if fields.get("value") is None else fields["value"]
+    if isinstance(content, list):
+        content = "".join(_part(part, f"turn {number}", role, inline) for part in content)
+    return Turn(role, as_text(content, f"the value of turn {number}"))
+
+
+def _part(value: object, turn: str, role: str, inline: _Inline) -> str:
+    fields = _fields(value, f"a part of {turn}")
+    kind = str(fields.get("type")).strip().lower()
+    if kind == "text":
+        return as_text(fields.get("text"), f"a text part of {turn}")
+    if (modality := _PART_TYPES.get(kind)) is None:
+        raise DataError(f"{turn} has a part of type {fields.get('type')!r:.80}, which is not text, image or audio.")
+    if role != "user":
+        raise DataError(f"{turn} has {ITEM_NAMES[modality]}, but only the user's turns can.")
+    inline[modality].append(fields.get(kind) or fields.get("path") or fields.get("url"))
+    # As LLaVA's records and templates write it.
+    return MARKERS[modality] + "\n"
+
+
+def _merged(inline: list[object], named: Sequence[object]) -> Sequence[object]:
+    """A part that names no file takes the record's next one."""
+    if not any(inline) or inline == named:
+        return named
+    rest = iter(named)
+    return [*filter(None, (file or next(rest, None) for file in inline)), *rest]
 
 
 def _with_markers(turns: list[Turn], files: int, modality: Modality) -> list[Turn]:
@@ -91,14 +122,3 @@ def _with_markers(turns: list[Turn], files: int, modality: Modality) -> list[Tur
         raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} {modality} file(s).")
     first = asked[0]
     return [*turns[:first], Turn("user", f"{marker}\n" * files + turns[first].text), *turns[first + 1 :]]
-
-
-def _locate(name: str, media_root: Path, modality: Modality) -> str:
-    # Checked now because it is cheap, and a wrong media_root should not wait for step 1 to show.
-    for spelling in (name, name.strip().replace("\\", "/")):
-        path = os.path.join(media_root, spelling)
-        if os.path.isfile(path):
-            if not os.path.getsize(path):
-                raise DataError(f"{modality} {path} is an empty file.")
-            return path
-    raise DataError(f"{modality} {path} does not exist. Paths are relative to the data file, or to data.media_root.")

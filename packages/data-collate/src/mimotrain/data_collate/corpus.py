@@ -1,43 +1,60 @@
 """A data set whose samples have ids, and the index of their sizes."""
 
 import bisect
-from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, islice, pairwise
 
-import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from .index import Index, ItemLengths
+from .cache import cached_store
+from .index import Index
+from .indexing import Indexer, identity
 from .media import MediaEncoder
+from .order import blended_ids, sample_ids, shares_of
+from .origins import find_origins
 from .parts import Part, read_parts
 from .sample import Sample, padding
-from .settings import DataError, DataSettings
-from .vocabulary import Vocabulary
+from .settings import DataError, DataSettings, Source, Sources, listed
+from .store import Store
+
+logger = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 5
 
 
 class Corpus:
-    """Samples with ids from 0, in the order of their files."""
+    """Samples with ids from 0, in the order of their sources and files. It pickles small, without its data."""
 
     def __init__(
-        self, parts: Sequence[Part], settings: DataSettings, encoders: Mapping[str, MediaEncoder], pad_id: int
+        self, store: Store, sources: Sequence[Source], settings: DataSettings, encoders: Mapping[str, MediaEncoder]
     ) -> None:
         self.settings = settings
         self.encoders = dict(encoders)
-        self.pad_id = pad_id
-        self._parts = parts
-        self._starts = list(accumulate(map(len, parts), initial=0))
-        self.index = self._build_index()
+        self.pad_id: int = store.manifest["pad_id"]
+        self.index = Index(store, list(encoders))
+        bounds = pairwise(accumulate(store.manifest["sources"], initial=0))
+        self.sources = [(source, range(*ids)) for source, ids in zip(sources, bounds, strict=True)]
+        """Each source, with the ids of its samples."""
+        weights = [source.weight for source in sources if source.weight]
+        self.shares = shares_of(weights) if len(weights) > 1 else []
+        """In a blend, each source's share of the samples drawn."""
+        self._parts = read_parts(store, settings.seq_length)
+        self._starts = list(accumulate((part.count for part in self._parts), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def sample_ids(self, seed: int, consumed: int, count: int) -> list[int]:
+        """Return the `count` ids that training takes after the first `consumed`."""
+        if self.shares:
+            return blended_ids(seed, [ids for _, ids in self.sources], self.shares, consumed, count)
+        return sample_ids(seed, len(self), consumed, count)
+
     def sample(self, sample_id: int) -> Sample:
         """Return a sample's tokens and media. A bad record keeps its slot, as one token that is no target."""
         part, number = self._locate(sample_id)
-        sample = part.sample(number)
-        return padding(self.pad_id, 1) if isinstance(sample, DataError) else sample
+        return part.sample(number) if self.index.lengths[sample_id] else padding(self.pad_id, 1)
 
     def name_of(self, sample_id: int) -> str:
         """Return the file and position that a sample comes from."""
@@ -49,6 +66,21 @@ class Corpus:
         part, number = self._locate(sample_id)
         return part.turns(number)
 
+    def check(self) -> None:
+        """Raise DataError if the index shows that training cannot start."""
+        bad = self.index.bad
+        for source, ids in self.sources:
+            if not ids:
+                raise DataError(f"{source} is empty: it holds no records and no text.")
+            if not self.index.lengths[ids.start : ids.stop].any():
+                # Skipping cannot help here, so it is not suggested.
+                raise DataError(f"{source} has no usable record.\n{_listed(map(bad.__getitem__, ids), len(ids))}")
+        self.check_skipping_allowed(bad)
+        self.check_skipped(())
+        for source, ids in self.sources:
+            if not self.index.targets[ids.start : ids.stop].any():
+                raise DataError(f"{source} has no targets to learn from: no usable conversation has an answer.")
+
     def check_skipped(self, sample_ids: Collection[int]) -> None:
         """Raise DataError if these records, with those that the index marks, are more than `max_bad_records`.
 
@@ -56,16 +88,16 @@ class Corpus:
         """
         bad = sorted({*sample_ids, *self.index.bad})
         if len(bad) > self.settings.max_bad_records:
-            causes = [self.index.bad.get(i) or f"{self.name_of(i)}: a media file cannot be decoded." for i in bad]
+            causes = (self.index.bad.get(i) or f"{self.name_of(i)}: a media file cannot be decoded." for i in bad)
             raise DataError(
                 f"{len(bad)} records are bad, more than data.max_bad_records ({self.settings.max_bad_records}). "
-                f"Mend them, or raise it.\n{_listed(causes)}"
+                f"Mend them, or raise it.\n{_listed(causes, len(bad))}"
             )
 
     def check_skipping_allowed(self, bad: Mapping[int, str]) -> None:
         """Raise DataError for these bad records, unless the settings say to skip them."""
         if bad and self.settings.on_bad_record == "error":
-            causes = _listed([bad[sample_id] for sample_id in sorted(bad)])
+            causes = _listed((bad[sample_id] for sample_id in sorted(bad)), len(bad))
             raise DataError(f"{causes}\nTo train without bad records, set data.on_bad_record=skip.")
 
     def _locate(self, sample_id: int) -> tuple[Part, int]:
@@ -74,44 +106,32 @@ class Corpus:
         part = bisect.bisect_right(self._starts, sample_id) - 1
         return self._parts[part], sample_id - self._starts[part]
 
-    def _build_index(self) -> Index:
-        lengths, targets, *placeholders = np.zeros((2 + len(self.encoders), len(self)), dtype=np.int32)
-        items = {name: ItemLengths() for name in self.encoders}
-        index = Index(lengths, targets, dict(zip(self.encoders, placeholders, strict=True)), items, bad={})
-        for sample_id in range(len(self)):
-            part, number = self._locate(sample_id)
-            sample = part.sample(number)
-            if isinstance(sample, DataError):
-                index.bad[sample_id] = f"{part.name_of(number)}: {sample}"
-                sample = padding(self.pad_id, 0)
-            lengths[sample_id] = len(sample)
-            targets[sample_id] = np.count_nonzero(sample.targets)
-            for name in self.encoders:
-                counts = [item.length for item in sample.media_for(name)]
-                items[name].append(counts)
-                index.placeholders[name][sample_id] = sum(counts)
-        return index
-
 
 def open_corpus(
-    source: str, settings: DataSettings, tokenizer: PreTrainedTokenizerFast, encoders: Mapping[str, MediaEncoder]
+    source: Sources,
+    settings: DataSettings,
+    tokenizer: PreTrainedTokenizerFast,
+    encoders: Mapping[str, MediaEncoder],
+    *,
+    check: bool = True,
 ) -> Corpus:
-    """Read and index a file, folder or glob. Raise DataError if it cannot be trained on."""
-    vocabulary = Vocabulary(tokenizer)
-    parts = read_parts(source, settings, tokenizer, vocabulary, encoders)
-    corpus = Corpus(parts, settings, encoders, vocabulary.pad_id)
-    if not len(corpus):
-        raise DataError(f"{source} is empty: it holds no records and no text.")
-    if len(corpus.index.bad) == len(corpus):
-        # Skipping cannot help here, so it is not suggested.
-        raise DataError(f"{source} has no usable record.\n{_listed(list(corpus.index.bad.values()))}")
-    corpus.check_skipping_allowed(corpus.index.bad)
-    corpus.check_skipped(())
-    if not corpus.index.targets.any():
-        raise DataError(f"{source} has no targets to learn from: no usable conversation has a turn from 'gpt'.")
+    """Open a source's index, or build it. With `check`, raise DataError if it cannot be trained on."""
+    sources = listed(source)
+    found = [(each, find_origins(each, settings)) for each in sources]
+    store = cached_store(
+        settings.cache_dir,
+        identity(found, settings, tokenizer, encoders),
+        lambda writer: Indexer(writer, settings, tokenizer, encoders).run(found),
+    )
+    for warning in store.manifest["warnings"]:
+        logger.warning("%s", warning)
+    corpus = Corpus(store, sources, settings, encoders)
+    if check:
+        corpus.check()
     return corpus
 
 
-def _listed(causes: Sequence[str]) -> str:
-    hidden = len(causes) - _ERRORS_SHOWN
-    return "\n".join(causes[:_ERRORS_SHOWN]) + (f"\n... and {hidden} more." if hidden > 0 else "")
+def _listed(causes: Iterable[str], count: int) -> str:
+    hidden = count - _ERRORS_SHOWN
+    more = f"\n... and {hidden} more. `mimotrain inspect` lists them all." if hidden > 0 else ""
+    return "\n".join(islice(causes, _ERRORS_SHOWN)) + more

@@ -1,7 +1,8 @@
 """Decodes a micro-batch's media into each encoder's input tensors."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,17 +10,25 @@ from PIL import Image
 from torch import Tensor
 
 from .audio import read_audio
-from .corpus import Corpus
 from .images import read_image
-from .sample import MediaItem
+from .media import MediaEncoder
+from .sample import MediaItem, Samples
+from .settings import DataSettings
 
 type EncoderInputs = dict[str, dict[str, Tensor]]
 
 _BLANK_SIZE = (32, 32)
 
 
+def read_item(item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> Any:
+    """Return what the encoder's `prepare` takes."""
+    if encoder.modality == "audio" and encoder.sampling_rate:
+        return read_audio(item.file, encoder.sampling_rate, item.size)
+    return read_image(item.file.opened(), settings.max_image_pixels)
+
+
 def decode_media(
-    corpus: Corpus, sample_ids: Sequence[int], encoders: Collection[str]
+    corpus: Samples, sample_ids: Sequence[int], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
     """Decode all that these samples hold for the named encoders."""
     items = ((i, item) for i in sample_ids for item in corpus.sample(i).media if item.encoder in encoders)
@@ -27,20 +36,23 @@ def decode_media(
 
 
 def decode_items(
-    corpus: Corpus, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
+    corpus: Samples, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
     """Given items with their sample ids, return each encoder's stacked inputs, and a message for each failed sample.
 
     A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
     """
-    read_once = lru_cache(maxsize=1)(read_image)  # Encoders that share a file come one after another.
+    last: tuple[object, Any] = None, None
     prepared: dict[str, list[dict[str, Tensor]]] = {name: [] for name in encoders}
     failed: dict[int, str] = {}
     for sample_id, item in items:
         encoder = corpus.encoders[item.encoder]
         rate = encoder.sampling_rate if encoder.modality == "audio" else None
         try:
-            tensors = encoder.prepare(read_audio(item.path, rate, item.size) if rate else read_once(item.path))
+            # Encoders that share a file come one after another.
+            if last[0] != (wanted := (item.file, rate)):
+                last = wanted, read_item(item, encoder, corpus.settings)
+            tensors = encoder.prepare(last[1])
         except Exception as error:  # Decoders raise many types for a damaged file.
             cause = f"{encoder.modality} {item.path} cannot be read: {error}"
             failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: {cause}")
@@ -61,7 +73,7 @@ class LazyInputs(Mapping[str, Tensor]):
     Failures are blank here too. The rank that runs the encoder reports them.
     """
 
-    def __init__(self, corpus: Corpus, sample_ids: Sequence[int], encoder: str) -> None:
+    def __init__(self, corpus: Samples, sample_ids: Sequence[int], encoder: str) -> None:
         self._corpus = corpus
         self._sample_ids = sample_ids
         self._encoder = encoder

@@ -1,15 +1,31 @@
 """Reads an image file as the upright RGB picture that a viewer shows."""
 
+import io
+
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from .settings import DataError
 
 # Not every format that Pillow knows: for some it hands the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO")
 
 
-def read_image(path: str) -> Image.Image:
+def read_image(source: str | io.BytesIO, max_pixels: int) -> Image.Image:
     """Decode the whole file, whatever its extension says, so that damage anywhere in it raises."""
-    with Image.open(path, formats=_FORMATS) as file:
+    # Pillow's own limit is below what phones now take. It is raised, and not removed, as it also guards other code.
+    if Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+    limit = f"more than data.max_image_pixels ({max_pixels:,})"
+    try:
+        file = Image.open(source, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise DataError(f"its pixels are {limit}.") from error
+    except UnidentifiedImageError as error:
+        raise DataError(f"its header is damaged, or it is none of {', '.join(_FORMATS)}.") from error
+    with file:
+        if file.width * file.height > max_pixels:
+            raise DataError(f"it has {file.width} x {file.height} pixels, {limit}.")
         file.load()
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith(("I", "F")):

@@ -1,38 +1,57 @@
 """The sizes of a corpus's samples, from which every rank plans a step alike."""
 
-from array import array
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class ItemLengths:
-    """The placeholder count of each of one encoder's items, by sample id. Flat, because a list per sample is large."""
-
-    def __init__(self) -> None:
-        self._lengths = array("i")
-        self._bounds = array("q", [0])
-
-    def append(self, lengths: Iterable[int]) -> None:
-        """Add the next sample's items."""
-        self._lengths.extend(lengths)
-        self._bounds.append(len(self._lengths))
-
-    def __getitem__(self, sample_id: int) -> list[int]:
-        return self._lengths[self._bounds[sample_id] : self._bounds[sample_id + 1]].tolist()
+from .store import Store
 
 
 @dataclass(frozen=True)
+class ItemLengths:
+    """The placeholder count of each of one encoder's items, by sample id."""
+
+    store: Store
+    column: str
+
+    def __getitem__(self, sample_id: int) -> list[int]:
+        return self.store.row(self.column, sample_id, np.int32).tolist()
+
+
+class _Causes(Mapping[int, str]):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._ids = store.column("bad", np.int64)
+
+    def __getitem__(self, sample_id: int) -> str:
+        row = int(self._ids.searchsorted(sample_id))
+        if row == len(self._ids) or self._ids[row] != sample_id:
+            raise KeyError(sample_id)
+        return self._store.json("causes", row)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+
 class Index:
     """What every rank knows about every sample without decoding media. A bad record counts as 0 throughout."""
 
-    lengths: NDArray[np.int32]
-    targets: NDArray[np.int32]
-    placeholders: dict[str, NDArray[np.int32]]
-    """By encoder, each sample's total."""
-    items: dict[str, ItemLengths]
-    """By encoder."""
-    bad: dict[int, str]
-    """Each bad record's name and cause, by sample id."""
+    def __init__(self, store: Store, encoders: Sequence[str]) -> None:
+        self._arguments = store, encoders
+        self.lengths: NDArray[np.int32] = store.column("lengths", np.int32)
+        self.targets: NDArray[np.int32] = store.column("targets", np.int32)
+        self.placeholders = {name: store.column(f"placeholders-{n}", np.int32) for n, name in enumerate(encoders)}
+        """By encoder, each sample's total."""
+        self.items = {name: ItemLengths(store, f"items-{n}") for n, name in enumerate(encoders)}
+        """By encoder."""
+        self.bad: Mapping[int, str] = _Causes(store)
+        """Each bad record's name and cause, by sample id."""
+
+    def __reduce__(self) -> tuple[type, tuple[Store, Sequence[str]]]:
+        # A spawned worker maps the arrays itself, and is sent no copy.
+        return Index, self._arguments

@@ -1,5 +1,8 @@
 """The seeded sample order, computed position by position so that no permutation is ever stored."""
 
+from collections.abc import Sequence
+from fractions import Fraction
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +25,33 @@ def sample_ids(seed: int, size: int, consumed: int, count: int) -> list[int]:
         ids[pending] = _feistel(ids[pending], keys[pending], half_bits)
         pending = pending[ids[pending] >= size]
     return ids.tolist()
+
+
+def shares_of(weights: Sequence[float]) -> list[Fraction]:
+    """Exact, and from the weights as they were written, so that 0.7 and 0.3 give the order that 7 and 3 do."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [weight / sum(exact) for weight in exact]
+
+
+def blended_ids(
+    seed: int, sources: Sequence[range], shares: Sequence[Fraction], consumed: int, count: int
+) -> list[int]:
+    """Like `sample_ids`, for sources that take turns at even intervals. Each goes through epochs of its own."""
+    ids = [0] * count
+    places, left = list(range(count)), Fraction(1)
+    for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
+        # Of the first n places that earlier sources leave free, this one takes n * share / left, rounded down.
+        top, bottom = (share / left).as_integer_ratio()
+        taken = [(consumed + n) * top // bottom for n in range(len(places) + 1)]
+        drawn = iter(sample_ids(seed + (number << 32), len(source), taken[0], taken[-1] - taken[0]))
+        free = []
+        for n, place in enumerate(places):
+            if taken[n + 1] > taken[n]:
+                ids[place] = source[next(drawn)]
+            else:
+                free.append(place)
+        places, left, consumed = free, left - share, consumed - taken[0]
+    return ids
 
 
 def _feistel(values: Words, keys: Words, half_bits: int) -> Words:

@@ -1,32 +1,22 @@
-"""Reads a source's files into parts: runs of samples of one kind."""
+"""Reads samples back from a store, in parts: runs of samples of one kind."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from transformers import PreTrainedTokenizerFast
+import numpy as np
 
-from .chat import ChatEncoder, fit
-from .conversations import Conversation, parse_conversation
-from .files import find_files, holds_records, read_text
-from .media import MediaEncoder
-from .records import read_records
-from .sample import Sample
-from .settings import DataError, DataSettings
-from .vocabulary import Vocabulary
-from .windows import TextWindows, encode_document
-
-logger = logging.getLogger(__name__)
+from .media_files import Span
+from .sample import MediaItem, Sample
+from .store import Store
+from .tokenized import TokenFile
 
 
 class Part(Protocol):
-    """Samples numbered from 0. A corpus asks nothing else of a file format."""
+    """Samples numbered from 0."""
 
-    def __len__(self) -> int: ...
+    count: int
 
-    def sample(self, number: int) -> Sample | DataError: ...
+    def sample(self, number: int) -> Sample: ...
 
     def name_of(self, number: int) -> str: ...
 
@@ -34,75 +24,73 @@ class Part(Protocol):
 
 
 @dataclass
-class Conversations:
-    """One sample for each record, bad ones too, so that mending a record moves no other's id."""
+class _Records:
+    store: Store
+    first: int
+    count: int
 
-    names: list[str] = field(default_factory=list)
-    samples: list[Sample | DataError] = field(default_factory=list)
-    exchanges: dict[int, tuple[str, str]] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def sample(self, number: int) -> Sample | DataError:
-        return self.samples[number]
+    def sample(self, number: int) -> Sample:
+        store, row = self.store, self.first + number
+        media = (
+            MediaItem(*item)._replace(content=self._content(content)) for *item, content in self._details(number)[2]
+        )
+        return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
 
     def name_of(self, number: int) -> str:
-        return self.names[number]
+        return self._details(number)[0]
 
     def turns(self, number: int) -> tuple[str, str] | None:
-        return self.exchanges.get(number)
+        exchange = self._details(number)[1]
+        return (exchange[0], exchange[1]) if exchange else None
+
+    def _details(self, number: int) -> Any:
+        return self.store.json("details", self.first + number)
+
+    def _content(self, kept: int | list | None) -> memoryview | Span | None:
+        return self.store.row("media", kept).data if isinstance(kept, int) else Span(*kept) if kept else None
 
 
-def read_parts(
-    source: str,
-    settings: DataSettings,
-    tokenizer: PreTrainedTokenizerFast,
-    vocabulary: Vocabulary,
-    encoders: Mapping[str, MediaEncoder],
-) -> list[Part]:
-    """Give a part for each file of conversations, and then one for all the text."""
-    chat = ChatEncoder(tokenizer, vocabulary, encoders)
+@dataclass
+class _Windows:
+    """Every token but the first is a target exactly once. The last window is short: packing makes that free."""
+
+    store: Store
+    first: int
+    tokens: int
+    count: int
+    seq_length: int
+    file: TokenFile | None
+    """Holds the tokens, if the store does not."""
+    name: str
+
+    def sample(self, number: int) -> Sample:
+        start = number * self.seq_length
+        span = slice(self.first + start, self.first + min(start + self.seq_length + 1, self.tokens))
+        tokens = self.file[span] if self.file else self.store.column("text", np.int32)[span]
+        return Sample(tokens, np.ones(len(tokens) - 1, dtype=np.bool_))
+
+    def name_of(self, number: int) -> str:
+        start = self.first + number * self.seq_length
+        if self.file:
+            return f"{self.name}, from token {start + 1}"
+        starts = self.store.column("document-starts", np.int64)
+        document = int(np.searchsorted(starts, start, side="right")) - 1
+        return f"{self.store.json('documents', document)}, from token {start - starts[document] + 1}"
+
+    def turns(self, number: int) -> None:
+        return None
+
+
+def read_parts(store: Store, seq_length: int) -> list[Part]:
     parts: list[Part] = []
-    documents = []
-    for path in find_files(source):
-        text = read_text(path)
-        if holds_records(path, text):
-            parts.append(_read_conversations(path, text, settings, chat))
-        elif text.strip():
-            try:
-                documents.append((str(path), encode_document(text, vocabulary)))
-            except DataError as error:
-                raise DataError(f"{path}: {error}") from error
-    if documents:
-        parts.append(TextWindows(documents, settings.seq_length))
-    return parts
-
-
-def _read_conversations(path: Path, text: str, settings: DataSettings, chat: ChatEncoder) -> Conversations:
-    # Absolute, because media are opened later, perhaps from another working directory.
-    media_root = Path(settings.media_root or path.parent).expanduser().absolute()
-    part = Conversations()
-    truncated = 0
-    for number, (name, record) in enumerate(read_records(path, text)):
-        part.names.append(name)
-        try:
-            if isinstance(record, DataError):
-                raise record
-            conversation = parse_conversation(record, media_root, chat.modalities)
-            whole = chat.encode(conversation)
-            part.samples.append(fit(whole, settings.seq_length, chat.encoders, truncate=settings.truncate))
-        except DataError as error:
-            # A new error, because the caught one's traceback keeps the whole file in memory.
-            part.samples.append(DataError(str(error)))
+    for part in store.manifest["parts"]:
+        if part["kind"] == "records":
+            parts.append(_Records(store, part["first"], part["count"]))
         else:
-            part.exchanges[number] = _first_exchange(conversation)
-            truncated += len(whole) > settings.seq_length
-    if truncated:
-        logger.warning("%s: cut %d of %d conversations to %d tokens.", path, truncated, len(part), settings.seq_length)
-    return part
-
-
-def _first_exchange(conversation: Conversation) -> tuple[str, str]:
-    first = {turn.role: turn.text for turn in reversed(conversation.turns)}
-    return first.get("user", ""), first.get("assistant", "")
+            file = TokenFile(part["path"]) if part["kind"] == "tokenized" else None
+            parts.append(
+                _Windows(
+                    store, part.get("first", 0), part["tokens"], part["count"], seq_length, file, part.get("name", "")
+                )
+            )
+    return parts

@@ -1,19 +1,33 @@
 """What generation needs from the data's side: a prompt as training would write it, and where an answer ends."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerFast
 
 from .chat import ChatEncoder
 from .collate import MicroBatch, collate
 from .conversations import parse_conversation
-from .corpus import Corpus
 from .decode import decode_media
 from .media import MediaEncoder
-from .parts import Conversations
+from .media_files import MediaFinder
+from .sample import Sample
 from .settings import DataError, DataSettings
 from .vocabulary import Vocabulary
+
+
+@dataclass
+class _Prompt:
+    only: Sample
+    settings: DataSettings
+    encoders: dict[str, MediaEncoder]
+    pad_id: int
+
+    def sample(self, sample_id: int) -> Sample:
+        return self.only
+
+    def name_of(self, sample_id: int) -> str:
+        return "the prompt"
 
 
 def prompt_batch(
@@ -26,17 +40,17 @@ def prompt_batch(
 ) -> MicroBatch:
     """Return one user turn and the opening of its answer, with media decoded. Paths are from the working directory."""
     vocabulary = Vocabulary(tokenizer)
-    chat = ChatEncoder(tokenizer, vocabulary, encoders)
-    record = {"conversations": [{"from": "user", "value": prompt}], "images": list(images), "audios": list(audios)}
+    chat = ChatEncoder(tokenizer, vocabulary, encoders, settings.max_audio_seconds)
+    turns = [{"from": "user", "value": prompt}]
     try:
-        sample = chat.encode(parse_conversation(record, Path.cwd(), chat.modalities), prompt=True)
+        conversation = parse_conversation(turns, {"image": images, "audio": audios}, MediaFinder("."), chat.modalities)
+        held = _Prompt(chat.encode(conversation, prompt=True), settings, dict(encoders), vocabulary.pad_id)
     except DataError as error:
         raise DataError(f"the prompt: {error}") from error
-    corpus = Corpus([Conversations(["the prompt"], [sample])], settings, encoders, vocabulary.pad_id)
-    inputs, failed = decode_media(corpus, [0], encoders)
+    inputs, failed = decode_media(held, [0], encoders)
     if failed:
         raise DataError(failed[0])
-    return collate(corpus, [0], 1, inputs)
+    return collate(held, [0], 1, inputs)
 
 
 def end_of_turn_ids(tokenizer: PreTrainedTokenizerFast) -> set[int]:

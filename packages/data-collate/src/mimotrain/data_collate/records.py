@@ -1,4 +1,4 @@
-"""Splits JSON or JSON Lines into records, whichever the file's name says it is."""
+"""Splits JSON or JSON Lines into records, whichever the file's name says it is, without holding the file in memory."""
 
 import json
 import re
@@ -7,49 +7,106 @@ from itertools import islice
 from pathlib import Path
 
 from .settings import DataError
+from .text import read_chunks, read_lines, too_large
+
+type Records = Iterator[tuple[str, object]]
+"""Each record's position and value. The value of one that cannot be read, but spoils no other, is a DataError."""
 
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read_records(path: Path, text: str) -> Iterator[tuple[str, object]]:
-    """Yield each record's name and value. A broken line of JSON Lines spoils only itself: its value is a DataError."""
-    try:
-        for position, value in _lines(text) if _is_json_lines(text) else _documents(text):
-            record_id = value.get("id") if isinstance(value, dict) else None
-            yield f"{path}, {position}" + ("" if record_id is None else f" (id {record_id!r:.80})"), value
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: {_describe(error)}") from error
-
-
-def _is_json_lines(text: str) -> bool:
-    if re.match(r"\s*\[", text):
-        return False
+def read_json(path: Path, limit: int) -> Records:
     # Two lines are tried, because the first may be the broken one.
-    return any(isinstance(value, dict) for _, value in islice(_lines(text), 2))
+    if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
+        return _lines(path, limit)
+    return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
 
 
-def _lines(text: str) -> Iterator[tuple[str, object]]:
-    # Not splitlines(), which also breaks at separators that JSON allows inside strings.
-    for number, line in enumerate(text.split("\n"), start=1):
+def parse_json(text: str) -> object:
+    """Return the value, or a DataError."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return DataError(_describe(error, error.colno))
+    except (RecursionError, ValueError) as error:
+        return DataError(f"invalid JSON: {error}.")
+
+
+def _lines(path: Path, limit: int) -> Records:
+    for number, line in enumerate(read_lines(path, limit), start=1):
         if line.strip():
+            yield f"line {number}", DataError(too_large(limit)) if len(line) > limit else parse_json(line)
+
+
+class _Stream:
+    """One array, or several arrays or indented objects in a row."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self._path, self._limit, self._chunks = path, limit, read_chunks(path)
+        self._text, self._at = "", 0
+        self._lines_dropped = self._columns_dropped = 0
+
+    def values(self) -> Iterator[object]:
+        while first := self.peek():
+            if first != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            while self.peek() != "]":
+                yield self._value()
+                if self.peek() == ",":
+                    self._at += 1
+                elif self.peek() != "]":
+                    raise self._invalid(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
+            self._at += 1
+
+    def peek(self) -> str:
+        """Move to the next character that is no space, and return it; or nothing, at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _value(self) -> object:
+        while True:
             try:
-                yield f"line {number}", _DECODER.decode(line)
+                value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                yield f"line {number}", DataError(_describe(error))
+                # An error far from the end of what has been read is not for want of more.
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if cut_off and len(self._text) - self._at > self._limit:
+                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)}") from None
+                if not (cut_off and self._read_more()):
+                    raise self._invalid(error) from error
+            except (RecursionError, ValueError) as error:
+                raise DataError(f"{self._place(self._at)}: invalid JSON: {error}.") from error
+            else:
+                size, self._at = end - self._at, end
+                return DataError(too_large(self._limit)) if size > self._limit else value
+
+    def _read_more(self) -> bool:
+        if not (chunk := next(self._chunks, "")):
+            return False
+        self._columns_dropped = self._column(self._at) - 1
+        self._lines_dropped += self._text.count("\n", 0, self._at)
+        self._text, self._at = self._text[self._at :] + chunk, 0
+        return True
+
+    def _column(self, at: int) -> int:
+        line_end = self._text.rfind("\n", 0, at)
+        return at - line_end + (self._columns_dropped if line_end < 0 else 0)
+
+    def _place(self, at: int) -> str:
+        return f"{self._path}, line {self._lines_dropped + self._text.count('\n', 0, at) + 1}"
+
+    def _invalid(self, error: json.JSONDecodeError) -> DataError:
+        return DataError(f"{self._place(error.pos)}: {_describe(error, self._column(error.pos))}")
 
 
-def _documents(text: str) -> Iterator[tuple[str, object]]:
-    """Read one array, or several arrays or indented objects in a row."""
-    number = end = 0
-    while start := _NOT_SPACE.search(text, end):
-        document, end = _DECODER.raw_decode(text, start.start())
-        for value in document if isinstance(document, list) else [document]:
-            number += 1
-            yield f"record {number}", value
-
-
-def _describe(error: json.JSONDecodeError) -> str:
+def _describe(error: json.JSONDecodeError, column: int) -> str:
     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-    return f"invalid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}."
+    return f"invalid JSON at column {column}, near {near!r}: {error.msg.removesuffix(' at')}."

@@ -1,10 +1,14 @@
 """One sample, as the model sees it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .media import MediaEncoder
+from .media_files import MediaFile, Span
+from .settings import DataSettings
 
 
 class MediaItem(NamedTuple):
@@ -16,6 +20,12 @@ class MediaItem(NamedTuple):
     length: int
     size: int = 0
     """A clip's samples at the encoder's rate."""
+    content: bytes | memoryview | Span | None = None
+    """The encoded file, if it is not one of its own at `path`."""
+
+    @property
+    def file(self) -> MediaFile:
+        return MediaFile(self.path, self.content)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +43,18 @@ class Sample:
 
     def media_for(self, encoder: str) -> list[MediaItem]:
         return [item for item in self.media if item.encoder == encoder]
+
+
+class Samples(Protocol):
+    """What decoding and packing ask of a corpus."""
+
+    settings: DataSettings
+    encoders: dict[str, MediaEncoder]
+    pad_id: int
+
+    def sample(self, sample_id: int) -> Sample: ...
+
+    def name_of(self, sample_id: int) -> str: ...
 
 
 def padding(pad_id: int, length: int) -> Sample:

@@ -1,27 +1,123 @@
 """What a user sets about data, and the error that bad data raises. Imports no torch."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+type Columns = dict[Literal["image", "audio", "text", "messages"], str]
 
 
 class DataError(ValueError):
     """A mistake in the data or its settings. The message is written for the user, and needs no traceback."""
 
 
-class DataSettings(BaseModel):
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Synthetic(_Settings):
+    """Random tokens and noise pictures, for benchmarks."""
+
+    count: PositiveInt = 1024
+    """The number of samples."""
+
+    mean_length: PositiveInt | None = None
+    """Tokens in a sample, placeholders included. Lengths spread evenly by up to half of it either way, within
+    `seq_length`. By default, every sample is `seq_length` long."""
+
+    images_per_sample: Annotated[float, Field(ge=0)] = 0
+    """The mean: with 0.25, every fourth sample has an image."""
+
+    target_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """The share of each sample's text tokens that are targets."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+class Source(_Settings):
+    """One data set, named by `path`, `dataset` or `synthetic`."""
+
+    path: str | None = None
+    """A file, folder or glob; a folder written by `save_to_disk`; or the prefix of a .bin/.idx pair."""
+
+    dataset: str | None = None
+    """What `datasets.load_dataset` takes: a Hugging Face name, a folder, or a format such as `parquet`."""
+
+    subset: str | None = None
+    """The configuration of `dataset`."""
+
+    data_files: str | tuple[str, ...] | None = None
+    """The files of `dataset`."""
+
+    split: str | None = None
+    """The split of `dataset` or of a saved folder. By default, `train`."""
+
+    synthetic: Synthetic | None = None
+
+    weight: Annotated[float, Field(gt=0)] | None = None
+    """This source's share of the samples, relative to the other weights."""
+
+    preprocess: str | None = None
+    """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, which takes a record and returns one, or None to leave it out."""
+
+    columns: Columns | None = None
+    """Replaces `data.columns`."""
+
+    media_root: str | None = None
+    """Replaces `data.media_root`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if [self.path, self.dataset, self.synthetic].count(None) != 2:
+            raise ValueError("a source needs exactly one of path, dataset and synthetic")
+        unused = [] if self.dataset else ["subset", "data_files"]
+        unused += ["split", "preprocess", "columns", "media_root"] if self.synthetic else []
+        if given := [key for key in unused if getattr(self, key) is not None]:
+            raise ValueError(f"{given[0]} does not go with {'synthetic' if self.synthetic else 'path'}")
+        return self
+
+    def __str__(self) -> str:
+        return self.path if self.path is not None else self.dataset or "synthetic data"
+
+    def __repr__(self) -> str:
+        return repr(self.model_dump(exclude_defaults=True))
+
+
+Sources = str | Source | tuple[str | Source, ...]
+
+
+def listed(sources: Sources) -> list[Source]:
+    """Return each source in its full form."""
+    entries = sources if isinstance(sources, tuple | list) else [sources]
+    return [Source(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
+
+class DataSettings(_Settings):
     """Where the records are, and what happens to those that cannot be used."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    train: Sources
+    """A file, folder or glob; a source with options; or a list of these, which is a blend if they have weights."""
 
-    train: str
-    """A file, folder or glob of LLaVA conversations (JSON or JSON Lines) or plain text."""
-
-    valid: str | None = None
-    """Held-out data, in the same forms as `train`."""
+    valid: Sources | None = None
+    """Held-out data, in the same forms as `train`, without weights."""
 
     media_root: str | None = None
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
+
+    columns: Columns = {}
+    """The data's own names for image, audio, text or messages, as in `{image: photo, text: alt}`."""
+
+    caption_prompt: str = ""
+    """The question that goes with the media of a caption pair."""
 
     chat_template: str | None = None
     """How turns become text: a Jinja template, or `plain` for LLaVA's caption format (the media, then the answer and
@@ -39,5 +135,53 @@ class DataSettings(BaseModel):
     max_bad_records: NonNegativeInt = 100
     """The most distinct records of one data set that may be skipped."""
 
+    max_image_pixels: PositiveInt = 250_000_000
+    """A larger image is a bad record, refused from its header."""
+
+    max_audio_seconds: Annotated[float, Field(gt=0)] = 3600
+    """A longer clip is a bad record, refused from its header. An encoder's window may be shorter."""
+
+    max_record_characters: PositiveInt = 50_000_000
+    """A record with more text is refused before it is tokenized. Plain text files may have any size."""
+
+    cache_dir: str | None = None
+    """Where indexes are kept. By default, mimotrain/index under $XDG_CACHE_HOME or ~/.cache."""
+
     num_workers: NonNegativeInt = 0
     """Processes per rank that decode media ahead of training. With 0, the training process does it."""
+
+    @field_validator("train", "valid", mode="before")
+    @classmethod
+    def _parse_sources(cls, value: Any) -> Any:
+        # Left to the union, pydantic would report a misspelt option as "not a string".
+        if not isinstance(value, list | tuple):
+            return _parse_source(value, "") if isinstance(value, dict) else value
+        entries = tuple(_parse_source(entry, f"entry {number}: ") for number, entry in enumerate(value, start=1))
+        if not entries:
+            raise ValueError("the list is empty")
+        if len({source.weight is None for source in listed(entries)}) > 1:
+            raise ValueError("some entries have a weight and some have none. Give one to each, as {path: P, weight: W}")
+        return entries
+
+    @field_validator("valid")
+    @classmethod
+    def _refuse_weights(cls, value: Sources | None) -> Sources | None:
+        if value and any(source.weight for source in listed(value)):
+            raise ValueError("weights have no effect here, because evaluation reads every sample once. Remove them")
+        return value
+
+
+def _parse_source(entry: object, where: str) -> str | Source:
+    if isinstance(entry, str | Source):
+        return entry
+    if not isinstance(entry, dict):
+        raise ValueError(f"{where}{entry!r} is neither a path nor a mapping such as {{path: P, weight: W}}")
+    try:
+        return Source.model_validate(entry)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, cause = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            keys = (Synthetic if len(problem["loc"]) > 1 else Source).model_fields
+            cause = f"not a setting. The keys here are {', '.join(keys)}"
+        raise ValueError(f"{where}{key}: {cause}" if key else where + cause) from None

@@ -1,0 +1,43 @@
+"""Check every record of a config's data, and show samples as the model sees them."""
+
+import argparse
+
+from mimotrain.pretrain.commands.arguments import add_config
+from mimotrain.pretrain.config import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--samples", metavar="N", type=int, default=3, help="samples to show per source (default: 3)")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config, args.overrides)
+
+    from mimotrain.data_collate import DataError, load_tokenizer
+    from mimotrain.pretrain.feed import open_source
+    from mimotrain.pretrain.inputs import media_encoders
+    from mimotrain.pretrain.views import inspect as view
+
+    tokenizer, encoders = load_tokenizer(config.tokenizer, config.data.chat_template), media_encoders(config)
+    stops = []
+    for key, source in (("data.train", config.data.train), ("data.valid", config.data.valid)):
+        if not source:
+            continue
+        try:
+            corpus = open_source(source, config, tokenizer, encoders, check=False)
+            view.print_sources(key, corpus)
+            bad = view.list_bad_records(corpus)
+            view.print_statistics(corpus, bad)
+            view.print_samples(corpus, tokenizer, bad, args.samples)
+            # The causes are on the screen already, so they are not repeated.
+            if bad and config.data.on_bad_record == "error":
+                raise DataError(f"{len(bad):,} bad record(s). Mend them, or set data.on_bad_record=skip.")
+            if len(bad) > config.data.max_bad_records:
+                raise DataError(f"{len(bad):,} bad record(s), more than data.max_bad_records. Mend them, or raise it.")
+            corpus.check()
+        except DataError as error:
+            stops.append(f"{key} would stop training: {error}")
+    if stops:
+        raise DataError("\n".join(stops))
+    return 0

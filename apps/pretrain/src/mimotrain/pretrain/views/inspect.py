@@ -1,0 +1,83 @@
+"""Prints what `mimotrain inspect` finds."""
+
+import sys
+from collections.abc import Collection, Iterator
+from itertools import groupby, islice
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+from rich.text import Text
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain.data_collate import Corpus, survey
+from mimotrain.pretrain.terminal import printable
+
+_RUN_CHARACTERS = 600
+
+
+def print_sources(key: str, corpus: Corpus) -> None:
+    print(f"{key}: {len(corpus):,} samples")
+    for number, (source, ids) in enumerate(corpus.sources):
+        share = f", {float(corpus.shares[number]):.1%} of the blend" if corpus.shares else ""
+        print(f"  {printable(str(source))}: {len(ids):,}{share}")
+
+
+def list_bad_records(corpus: Corpus) -> set[int]:
+    """Decode all media, print each bad record as it is found, and return their ids."""
+    quiet = not (sys.stderr.isatty() and sys.stdout.isatty())
+    verdicts = track(survey(corpus), "Decoding", len(corpus), console=Console(), transient=True, disable=quiet)
+    bad = set()
+    for sample_id, verdict in enumerate(verdicts):
+        if verdict:
+            bad.add(sample_id)
+            print(f"  bad: {printable(verdict)}")
+    print(f"  {len(bad):,} bad record(s)\n")
+    return bad
+
+
+def print_statistics(corpus: Corpus, bad: Collection[int]) -> None:
+    if len(bad) == len(corpus):
+        return
+    index = corpus.index
+    columns = {"tokens": index.lengths, "targets": index.targets}
+    columns |= {f"{printable(name)} placeholders": counts for name, counts in index.placeholders.items()}
+    width = max(map(len, columns))
+    print(
+        f"  {'':{width}}" + "".join(f"{head:>9}" for head in ("min", "median", "mean", "95%", "max")) + f"{'total':>17}"
+    )
+    for label, column in columns.items():
+        values = np.delete(column, list(bad))
+        low, median, high, top = np.percentile(values, [0, 50, 95, 100], method="nearest")
+        print(f"  {label:{width}}{low:9,}{median:9,}{values.mean():9,.1f}{high:9,}{top:9,}{values.sum():17,}")
+    if idle := np.count_nonzero(np.delete(index.targets, list(bad)) == 0):
+        print(f"  {idle:,} sample(s) have no targets.")
+    print()
+
+
+def print_samples(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, bad: Collection[int], count: int) -> None:
+    """Show the first usable samples of each source, with targets between ⟦ and ⟧."""
+    console = Console(soft_wrap=True)
+    for _, ids in corpus.sources:
+        for sample_id in islice((i for i in ids if i not in bad), max(count, 0)):
+            console.print(Text(f"  {printable(corpus.name_of(sample_id))}", "dim"))
+            console.print(Text.assemble("  ", *_runs(corpus, sample_id, tokenizer), "\n"))
+
+
+def _runs(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
+    sample = corpus.sample(sample_id)
+    # -1 is a target, -2 any other text, and the rest are the numbers of media items.
+    kinds = np.where([False, *sample.targets], -1, -2)
+    for number, item in enumerate(sample.media):
+        kinds[item.start : item.start + item.length] = number
+    # The last label is padding, unless it is a target.
+    tokens = sample.tokens if sample.targets[-1] else sample.tokens[:-1]
+    for kind, run in groupby(zip(kinds.tolist(), tokens.tolist(), strict=False), key=lambda pair: pair[0]):
+        if kind >= 0:
+            item = sample.media[kind]
+            yield printable(f"[{item.encoder} x {item.length}: {item.path.rpartition('/')[2]}]"), "cyan"
+            continue
+        text = tokenizer.decode([token for _, token in run])
+        if len(text) > _RUN_CHARACTERS:
+            text = f"{text[: _RUN_CHARACTERS // 2]} … {text[-_RUN_CHARACTERS // 2 :]}"
+        yield (f"⟦{printable(text)}⟧", "green") if kind == -1 else (printable(text), "")

@@ -1,0 +1,76 @@
+"""Named arrays in a folder: appended to while an index is built, and then memory-mapped."""
+
+import json
+import mmap
+from array import array
+from collections import Counter
+from collections.abc import Buffer
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MANIFEST = "manifest.json"
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, BinaryIO] = {}
+        self.sizes = Counter[str]()
+        """Each column's bytes so far."""
+
+    def append(self, column: str, values: Buffer) -> None:
+        if column not in self._files:
+            self._files[column] = open(self._folder / column, "wb", buffering=1 << 16)  # noqa: SIM115
+        self.sizes[column] += self._files[column].write(values)
+
+    def add_row(self, column: str, values: Buffer) -> None:
+        """Append a row of any length, for `Store.row`."""
+        self.append(column, values)
+        self.append(f"{column}.ends", array("q", [self.sizes[column]]))
+
+    def add_empty_rows(self, column: str, count: int) -> None:
+        self.append(f"{column}.ends", array("q", [self.sizes[column]]) * count)
+
+    def add_json(self, column: str, value: object) -> None:
+        self.add_row(column, json.dumps(value).encode())
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        self.close()
+        (self._folder / _MANIFEST).write_text(json.dumps(manifest | {"sizes": self.sizes}))
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+class Store:
+    """Pickles as its path. All ranks and workers on a machine share one copy of its pages."""
+
+    def __init__(self, folder: Path) -> None:
+        """Raise OSError or ValueError if the folder is incomplete."""
+        self.folder = folder
+        self.manifest = json.loads((folder / _MANIFEST).read_text())
+        # Mapped at once, so that a run keeps its index if a later start replaces it.
+        self._columns = {}
+        for column, size in self.manifest["sizes"].items():
+            with open(folder / column, "rb") as file:
+                self._columns[column] = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Store, (self.folder,)
+
+    def column(self, name: str, dtype: type) -> NDArray:
+        return np.frombuffer(self._columns.get(name, b""), dtype)
+
+    def rows(self, name: str) -> int:
+        return len(self.column(f"{name}.ends", np.int64))
+
+    def row(self, name: str, number: int, dtype: type = np.uint8) -> NDArray:
+        ends = self.column(f"{name}.ends", np.int64)
+        return self.column(name, np.uint8)[ends[number - 1] if number else 0 : ends[number]].view(dtype)
+
+    def json(self, name: str, number: int) -> Any:
+        return json.loads(self.row(name, number).tobytes())
