@@ -49,8 +49,10 @@ def report(error: Exception) -> int:
     elif not isinstance(error, _EXPLAINED):
         print(failure.text, file=sys.stderr, flush=True)
         _tell_torchrun(error)
-    elif _first_to_report():
-        print(failure.text, file=sys.stderr, flush=True)
+    else:
+        if _first_to_report():
+            print(failure.text, file=sys.stderr, flush=True)
+        _tell_torchrun(error.with_traceback(None))
     return failure.status
 
 

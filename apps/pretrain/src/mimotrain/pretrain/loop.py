@@ -41,8 +41,9 @@ def pretrain(
         run = set_up(config, world, stateful_step, groups)
         ending.enter_context(stopper)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
+        saving = Saving(run)
         # Saving comes last, so that a step with a checkpoint has all of its lines.
-        hooks, info = [*listeners, Evaluation(run, listeners), Saving(run)], describe(run)
+        hooks, info = [*listeners, Evaluation(run, listeners, rescue=saving.rescue), saving], describe(run)
         for hook in hooks:
             hook.before_run(info)
             ending.callback(hook.after_run)

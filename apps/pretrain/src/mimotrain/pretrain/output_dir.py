@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -29,7 +30,24 @@ def claimed(output_dir: Path, world: World) -> Iterator[None]:
                 problem = f"cannot write to output_dir {output_dir}: {error.strerror}."
         for message in world.share(problem).values():
             raise ConfigError(message)
+        if world.size > 1:
+            _check_shared(output_dir, world)
         yield
+
+
+def _check_shared(output_dir: Path, world: World) -> None:
+    """Found out now, and not at the first save."""
+    probe = output_dir / world.share(f".probe-{uuid.uuid4().hex}")[0]
+    if world.rank == 0:
+        probe.touch()
+    world.share(None)
+    blind = world.share(None if probe.exists() else True)
+    if world.rank == 0:
+        probe.unlink()
+    if blind:
+        raise ConfigError(
+            f"rank {min(blind)} cannot see output_dir {output_dir}. Put it on storage that all ranks share."
+        )
 
 
 def _lock(file: IO[str]) -> bool:

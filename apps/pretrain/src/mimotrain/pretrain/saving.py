@@ -33,6 +33,11 @@ class Saving(Hook):
         if settings.save and (record.last or (settings.save_interval and record.step % settings.save_interval == 0)):
             save(self._run)
 
+    def rescue(self) -> None:
+        """Saves a run that an error is about to end, although its weights are sound."""
+        if self._run.config.checkpoint.save:
+            save(self._run)
+
 
 def save(run: Run) -> None:
     """Every rank calls this. The checkpoint appears whole or not at all, and only then are older ones pruned."""
@@ -55,6 +60,13 @@ def save(run: Run) -> None:
                 f"cannot save step {run.progress.step} to {folder}: {message}\nEarlier checkpoints are whole."
             )
 
+    def write() -> None:
+        tensors = {str(index): box for index, box in enumerate(state_boxes(run.modules, run.optimizer, saving=True))}
+        try:
+            dist_checkpointing.save(tensors, str(draft), validate_access_integrity=False)
+        except OSError as error:  # This rank's alone: the others wait in megatron-core's barrier.
+            raise RunError(f"cannot save to {folder}: {_cause(error, output_dir)}") from None
+
     def commit() -> None:
         # Each rank has hashed the file that it wrote, which its own machine has cached.
         files = {name: stored for theirs in everyone.values() for name, stored in theirs.items()}
@@ -64,17 +76,10 @@ def save(run: Run) -> None:
             store.prune(output_dir, keep)
 
     together(lambda: store.begin(folder), world.rank == 0)
-    together(lambda: _check_shared(draft), True)
-    tensors = {str(index): box for index, box in enumerate(state_boxes(run.modules, run.optimizer, saving=True))}
-    together(lambda: dist_checkpointing.save(tensors, str(draft), validate_access_integrity=False), True)
+    together(lambda: list(draft.parent.iterdir()), True)  # Makes a network file system look again.
+    together(write, True)
     everyone = world.share({path.name: StoredFile.of(path) for path in draft.glob(f"__{world.rank}_*")})
     together(commit, world.rank == 0)
-
-
-def _check_shared(draft: Path) -> None:
-    # Listing the parent makes a network file system look again.
-    if draft not in draft.parent.iterdir():
-        raise OSError("output_dir must be on storage that every machine shares")
 
 
 def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
@@ -84,7 +89,9 @@ def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
         updates=run.optimizer.updates,
         batch_sizes=[phase for phase in run.plan.schedule.phases if phase.step <= run.progress.step],
         recent_losses=list(run.recent_losses),
+        bad_steps_in_a_row=run.bad_steps_in_a_row,
         data_fingerprint=run.train.fingerprint,
+        conversations=run.train.corpus.turns(0) is not None or bool(run.config.model.encoders),
         skipped_records=sorted(run.train.skipped),
         files=files,
     )

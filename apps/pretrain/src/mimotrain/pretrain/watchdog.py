@@ -1,4 +1,4 @@
-"""Ends a rank of `--nproc` whose job is over, even if it is stuck in a collective."""
+"""Ends a rank whose job is over, even if it is stuck in a collective."""
 
 import os
 import signal
@@ -13,9 +13,17 @@ _GRACE_S = 2
 
 
 def follow_launcher() -> None:
-    """The launcher's SIGTERM only asks a rank to stop after its step, and a launcher that is killed sends nothing."""
+    """A launcher's SIGTERM only asks a rank to stop after its step, and a launcher that is killed sends nothing."""
+    if (folder := _folder()) and folder.is_dir():
+        threading.Thread(target=_watch, args=(folder, os.getppid()), daemon=True).start()
+
+
+def _folder() -> Path | None:
+    """One that this machine's ranks share: that of `--nproc`, or torchrun's for this attempt."""
     if folder := os.environ.get(FOLDER_VARIABLE):
-        threading.Thread(target=_watch, args=(Path(folder), os.getppid()), daemon=True).start()
+        return Path(folder)
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    return Path(error_file).parent.parent if error_file else None
 
 
 def _watch(folder: Path, launcher: int) -> None:
@@ -38,5 +46,5 @@ def _has_failed(pid_file: Path) -> bool:
 
 def leave() -> None:
     """Tells the other ranks that this one has finished, not failed."""
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        Path(folder, f"{os.getpid()}.pid").unlink(missing_ok=True)
+    if folder := _folder():
+        (folder / f"{os.getpid()}.pid").unlink(missing_ok=True)

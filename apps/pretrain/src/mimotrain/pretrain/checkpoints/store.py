@@ -81,7 +81,9 @@ def begin(folder: Path) -> None:
 
 def commit(folder: Path, manifest: Manifest) -> None:
     manifest.write(draft_of(folder))
-    _sync(draft_of(folder))
+    # torch syncs the shards that it writes, but megatron-core does not sync its own file.
+    for path in (*draft_of(folder).glob("*.json"), draft_of(folder)):
+        _sync(path)
     draft_of(folder).rename(folder)
     _sync(folder.parent)
 
@@ -105,8 +107,8 @@ def prune(output_dir: Path, keep: int) -> None:
             pass
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
