@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -21,6 +22,18 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@functools.cache
+def hub_answers():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return bool(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"))
+    except OSError:
+        return False
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and not hub_answers():
+        pytest.skip("needs the Hugging Face hub")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,15 +1,16 @@
 """Measures the model on the whole of `data.valid`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import batched, pairwise
 
 from torch import Tensor
 
-from mimotrain.data_collate import MicroBatch
+from mimotrain.data_collate import DataError, MicroBatch
 from mimotrain.pretrain.feed import Feed
 from mimotrain.pretrain.records import EvalRecord, Example, Hook, StepRecord
 from mimotrain.pretrain.run import Run
+from mimotrain.pretrain.session import Session
 
 _EXAMPLES = 5
 
@@ -17,26 +18,29 @@ _EXAMPLES = 5
 class Evaluation(Hook):
     """Evaluates at every `train.eval_interval` and after the run's final step, and tells the listeners."""
 
-    def __init__(self, run: Run, listeners: Sequence[Hook]) -> None:
-        self._run, self._listeners = run, listeners
+    def __init__(self, run: Run, listeners: Sequence[Hook], rescue: Callable[[], None]) -> None:
+        self._run, self._listeners, self._rescue = run, listeners, rescue
 
     def after_step(self, record: StepRecord) -> None:
         run, interval = self._run, self._run.config.train.eval_interval
         if run.valid and (record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)):
-            result = evaluate(run, run.valid)
+            try:
+                result = evaluate(run, run.valid, record.global_batch_size)
+            except DataError:  # Raised on every rank. A bad held-out record must not cost the training so far.
+                self._rescue()
+                raise
             for listener in self._listeners:
                 listener.after_evaluation(result)
 
 
-def evaluate(run: Run, feed: Feed) -> EvalRecord:
+def evaluate(run: Session, feed: Feed, size: int) -> EvalRecord:
+    """Takes the samples `size` at a time, which changes no result."""
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     verdicts: Counter[bool] = Counter()
     examples: dict[int, Example] = {}
     bad: dict[int, str] = {}
-    for step in feed.steps(
-        batched(range(len(feed.corpus)), run.plan.schedule.batch_size(run.progress.consumed_samples))
-    ):
+    for step in feed.steps(batched(range(len(feed.corpus)), size)):
         result = run.run_micro_batches(step, training=False)
         for name, (total, count) in {**result.reports, "loss": (result.loss_sum, result.targets)}.items():
             sums.update({name: total})
@@ -63,7 +67,7 @@ def evaluate(run: Run, feed: Feed) -> EvalRecord:
     )
 
 
-def _greedy_answer(run: Run, expected: list[int], chosen: list[int]) -> str:
+def _greedy_answer(run: Session, expected: list[int], chosen: list[int]) -> str:
     """What the model would write, up to its first mistake: later choices follow the true tokens, not its own."""
     tokens: list[int] = []
     for right, token in zip(expected, chosen, strict=True):

@@ -1,8 +1,18 @@
-"""Tells the data what the model's encoders need."""
+"""What the data and the model must know of each other."""
 
-from mimotrain.data_collate import MediaEncoder
-from mimotrain.mimo_models import Preprocessor
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain.data_collate import MediaEncoder, load_tokenizer
+from mimotrain.mimo_models import ModelDescription, Preprocessor
 from mimotrain.pretrain.config import Config
+
+
+def tokenizer_of(config: Config) -> PreTrainedTokenizerFast:
+    return load_tokenizer(config.tokenizer, config.data.chat_template)
+
+
+def description_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> ModelDescription:
+    return ModelDescription.of(config.model, tokenizer_size=len(tokenizer), seq_length=config.data.seq_length)
 
 
 def media_encoders(config: Config) -> dict[str, MediaEncoder]:

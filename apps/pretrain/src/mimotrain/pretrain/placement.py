@@ -1,6 +1,6 @@
 """Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +9,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
-from mimotrain.mimo_models import BuildOptions, ModelDescription, WeightSource, build_module
+from mimotrain.mimo_models import BuildOptions, ModelDescription, WeightSource, build_module, fill_run
 from mimotrain.pretrain.config import Config
-from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, wrap
+from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class Seat:
             routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
         )
 
-    def build(self, description: ModelDescription, weights: Mapping[str, WeightSource]) -> dict[str, ParallelModule]:
-        """Modules that `weights` leaves out get their initial ones."""
+    def build(
+        self, description: ModelDescription, weights: Callable[[str], WeightSource], training: bool = True
+    ) -> dict[str, ParallelModule]:
         parallel, modules = self.config.parallel, {}
         for name, groups in self.groups.items():
             options = BuildOptions(
@@ -67,19 +68,19 @@ class Seat:
                 sequence_parallel=parallel.language.sequence_parallel,
                 split_encoder=name in parallel.encoders,
                 recompute=parallel.recompute_granularity,
+                empty="fsdp" in parallel.data_parallel,
             )
-            chunks = build_module(
-                description,
-                name,
-                groups,
-                device=self.world.device,
-                seed=self.config.seed,
-                options=options,
-                weights=weights.get(name),
-            )
+            source = weights(name)
+            chunks = build_module(description, name, groups, device=self.world.device, options=options, weights=source)
+            for chunk in () if training else chunks:
+                chunk.requires_grad_(False)  # So that the wrapper makes no room for gradients.
             # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
             overlap = parallel.overlap_grad_reduce and name == "language"
             modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap)
+            if options.empty:
+                for shard in shards_of(modules[name]):
+                    fill_run(shard.weight, shard.start, shard.shape, chunks[shard.chunk].pieces[shard.name], source)
+                modules[name].publish_weights()
         return modules
 
     def runner(self, modules: dict[str, ParallelModule]) -> StepRunner:

@@ -1,23 +1,24 @@
 """Turns a config, and any checkpoint that it starts from, into a run."""
 
 from pathlib import Path
+from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
-from mimotrain.data_collate import load_tokenizer, open_corpus
-from mimotrain.mimo_models import ModelDescription
-from mimotrain.pretrain.builtin_data import resolve_source
+from mimotrain.mimo_models import WeightSource, starting_weights
+from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.checkpoints.origin import Origin
 from mimotrain.pretrain.checkpoints.state import state_boxes
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
-from mimotrain.pretrain.feed import Feed
+from mimotrain.pretrain.feed import Feed, open_source
 from mimotrain.pretrain.forward import StatefulForwardStep
-from mimotrain.pretrain.inputs import media_encoders
+from mimotrain.pretrain.inputs import description_of, media_encoders, tokenizer_of
 from mimotrain.pretrain.optimizer import Optimizer
 from mimotrain.pretrain.placement import Seat
+from mimotrain.pretrain.records import Progress, RunError
 from mimotrain.pretrain.run import Run
 
 
@@ -32,13 +33,15 @@ def set_up(
         found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)
         return [name for names in found.values() for name in names]
 
+    if len(seen := set(world.share(str(getattr(store.newest(config.output_dir), "path", "none"))).values())) > 1:
+        raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
     origin = Origin.of(config, altered)
     plan = origin.plan(config, world.size)
     seat = Seat.take(config, world, plan.rank_map, groups)
-    tokenizer, encoders = load_tokenizer(config.tokenizer), media_encoders(config)
+    tokenizer, encoders = tokenizer_of(config), media_encoders(config)
 
-    def feed(source: str) -> Feed:
-        return Feed(open_corpus(resolve_source(source), config.data, tokenizer, encoders), seat.share(), world)
+    def feed(source: Any) -> Feed:
+        return Feed(open_source(source, config, tokenizer, encoders), seat.share(), world)
 
     train, valid = feed(config.data.train), feed(config.data.valid) if config.data.valid else None
     if origin.resumed and origin.resumed.data_fingerprint != train.fingerprint:
@@ -48,24 +51,16 @@ def set_up(
             f"checkpoint.pretrained_checkpoint={config.output_dir}."
         )
 
-    description = ModelDescription.of(config.model, tokenizer_size=len(tokenizer), seq_length=config.data.seq_length)
+    description = description_of(config, tokenizer)
     reader = TensorReader(origin.checkpoint.path) if origin.checkpoint else None
-    modules = seat.build(description, dict.fromkeys(origin.modules, reader.weights) if reader else {})
+
+    def weights(name: str) -> WeightSource:
+        return reader.weights if reader and name in origin.modules else starting_weights(description, name, config.seed)
+
+    modules = seat.build(description, weights)
     optimizer = Optimizer(config, plan.horizon, modules, world.device)
-    run = Run(
-        config,
-        world,
-        seat,
-        origin,
-        plan,
-        tokenizer,
-        train,
-        valid,
-        forward_step,
-        modules,
-        seat.runner(modules),
-        optimizer,
-    )
+    session = (config, world, seat, tokenizer, forward_step, modules, seat.runner(modules), Progress())
+    run = Run(*session, origin, plan, train, valid, optimizer)
     if reader and origin.resumed:
         _resume(run, origin.resumed, reader)
     return run
@@ -74,6 +69,6 @@ def set_up(
 def _resume(run: Run, manifest: Manifest, reader: TensorReader) -> None:
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
     reader.fill(state_boxes(run.modules, run.optimizer, saving=False))
-    run.progress = manifest.progress
+    run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)
     run.train.skipped.update(manifest.skipped_records)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from mimotrain.mimo_models import Preprocessor
 from mimotrain.pgroups import Grid
 from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.run import Run
@@ -26,8 +27,17 @@ def describe(run: Run) -> RunInfo:
         f"data    {len(run.train.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_origin(run), *run.plan.warnings)
+    notes = (*_pretrained(run), *_origin(run), *run.plan.warnings)
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _pretrained(run: Run) -> Iterator[str]:
+    for name in ("language", *run.config.model.encoders):
+        if (source := run.config.model.module(name).from_pretrained) and name not in run.origin.modules:
+            yield f"weights {name} from {source}"
+    for name, encoder in run.config.model.encoders.items():
+        if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
+            yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
 
 
 def _origin(run: Run) -> Iterator[str]:

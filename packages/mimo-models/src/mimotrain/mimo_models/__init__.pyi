@@ -1,5 +1,7 @@
 from .build import build_module as build_module
+from .build import starting_weights as starting_weights
 from .description import ModelDescription as ModelDescription
+from .hub.export import Export as Export
 from .layers import BuildOptions as BuildOptions
 from .media import Preprocessor as Preprocessor
 from .names import Piece as Piece
@@ -7,3 +9,4 @@ from .settings import ModelError as ModelError
 from .settings import ModelSettings as ModelSettings
 from .weights import WeightSource as WeightSource
 from .weights import fill as fill
+from .weights import fill_run as fill_run

@@ -7,10 +7,18 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .description import ModelDescription
 from .encoder import Encoder
+from .hub.weights import pretrained_weights
 from .language import LanguageModel
 from .layers import BuildOptions
 from .names import pieces_of
 from .weights import WeightSource, fill, initial_weights
+
+
+def starting_weights(description: ModelDescription, name: str, seed: int = 0) -> WeightSource:
+    """The weights that the description gives the module `name`: pretrained ones, or else ones drawn from `seed`."""
+    settings = description.settings.module(name)
+    initial = initial_weights(settings, seed)
+    return pretrained_weights(name, settings, initial) if settings.from_pretrained else initial
 
 
 def build_module(
@@ -19,11 +27,10 @@ def build_module(
     groups: ProcessGroupCollection,
     *,
     device: torch.device,
-    seed: int = 0,
     options: BuildOptions = BuildOptions(),  # noqa: B008
     weights: WeightSource | None = None,
 ) -> list[Any]:
-    """This rank's chunks of the module `name` ("language", or an encoder's), with `weights` or initial ones.
+    """This rank's chunks of the module `name` ("language", or an encoder's), with `weights` or its starting ones.
 
     Each chunk's `pieces` says, for each of its parameters, which parts of which logical parameters it holds.
     """
@@ -34,5 +41,8 @@ def build_module(
         chunks = [Encoder(description, name, groups, options)]
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
-        fill(chunk.to(device, options.dtype), weights or initial_weights(chunk.settings, seed))
+        chunk.to(options.dtype)
+        if not options.empty:
+            weights = weights or starting_weights(description, name)
+            fill(chunk.to(device), weights)
     return chunks

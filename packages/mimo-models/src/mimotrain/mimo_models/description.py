@@ -25,6 +25,11 @@ class ModelDescription:
                 f"model.language.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} tokens. "
                 "Raise it, or leave it out to use the tokenizer's size."
             )
+        if (window := settings.language.sliding_window) and seq_length > window:
+            raise ModelError(
+                f"the language model has a sliding_window of {window} tokens, which is not implemented here. "
+                f"It makes no difference up to data.seq_length={window}, and that is {seq_length}."
+            )
         return cls(settings, vocab_size, seq_length)
 
     @property

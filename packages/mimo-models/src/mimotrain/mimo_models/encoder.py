@@ -22,7 +22,7 @@ def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
-_ACTIVATIONS = {"clip": _quick_gelu, "siglip": partial(F.gelu, approximate="tanh"), "whisper": F.gelu}
+_ACTIVATIONS = {"quick_gelu": _quick_gelu, "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"), "gelu": F.gelu}
 
 
 class Encoder(torch.nn.Module):
@@ -39,7 +39,7 @@ class Encoder(torch.nn.Module):
         *earlier, count = layers_by_stage(settings.used_layers, stages)[: stage + 1]
         self._first_block = sum(earlier)
 
-        activation = _ACTIVATIONS[settings.type]
+        activation = _ACTIVATIONS[settings.derived["activation"]]
         self.config = transformer_config(settings, groups, options, num_layers=count, activation_func=activation)
         if self.pre_process:
             self.stem = AudioStem(settings) if settings.modality == "audio" else VisionStem(settings, self.config)
@@ -76,8 +76,8 @@ class Encoder(torch.nn.Module):
         hidden = self.decoder(hidden, attention_mask=None)
         if not self.post_process:
             return hidden
-        # CLIP's class token has no placeholder, and neither has the silence that pads a clip.
-        first = int(self.settings.type == "clip")
+        # The silence that pads a clip has no placeholders, and CLIP's class token has one only on request.
+        first = int(self.settings.type == "clip" and not self.settings.keep_class_token)
         items = hidden[first : first + max(lengths)].unbind(1)
         rows = torch.cat([item[:length] for item, length in zip(items, lengths, strict=True)])
         return self.projector(self.final_norm(rows) if self.final_norm else rows)

@@ -33,7 +33,7 @@ class LanguageModel(HybridModel):
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
         block = "*E" if settings.num_experts else "*-"
         layers = HybridStackSubmodules(
-            attention_layer=layer_spec(**attention_parts()),
+            attention_layer=layer_spec(**attention_parts(qk_norm=settings.architecture == "qwen3")),
             mlp_layer=layer_spec(**mlp_parts()),
             moe_layer=layer_spec(**mlp_parts(experts=True)),
             final_norm=Norm,
@@ -60,7 +60,7 @@ class LanguageModel(HybridModel):
         if self.pre_process:
             self.embedding.embedding_dropout = torch.nn.Identity()  # Llama has none.
         # Not a buffer, so that it stays fp32 when the model is cast.
-        self.frequencies = settings.rotary_base ** -(torch.arange(0, settings.head_size, 2) / settings.head_size)
+        self.frequencies = _frequencies(settings)
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
         self.requires_grad_(not settings.frozen)
@@ -106,6 +106,14 @@ class LanguageModel(HybridModel):
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
         return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
 
+    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = ()) -> int:
+        """The likeliest token after one sample's `tokens`, [1, T], on a model that is not split."""
+        length = tokens.size(1)
+        positions = torch.arange(length, device=tokens.device).unsqueeze(0)
+        self.eval()(tokens, positions, torch.tensor([0, length]), tokens, positions == length - 1, media)
+        assert self.first_choices is not None
+        return int(self.first_choices[0, -1])
+
     def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
         cp = self.pg_collection.cp
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
@@ -125,6 +133,16 @@ class LanguageModel(HybridModel):
         losses, choices = head.losses(hidden, labels[0, places], choose=not self.training)
         self.first_choices = None if choices is None else in_row(choices)
         return in_row(losses)
+
+
+def _frequencies(settings: LanguageSettings) -> Tensor:
+    if settings.rope_scaling:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        from .hub.writing import language_config
+
+        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](language_config(settings))[0]
+    return 1 / settings.rotary_base ** (torch.arange(0, settings.head_size, 2) / settings.head_size)
 
 
 def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions) -> TransformerConfig:
@@ -149,6 +167,8 @@ def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options:
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
+        add_qkv_bias=settings.architecture == "qwen2",
+        qk_layernorm=settings.architecture == "qwen3",
         pipeline_model_parallel_size=groups.pp.size(),
         virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
         context_parallel_size=groups.cp.size(),

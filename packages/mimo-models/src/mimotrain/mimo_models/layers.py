@@ -35,6 +35,8 @@ class BuildOptions:
     split_encoder: bool = False
     """Whether an encoder takes the pipeline of its groups, or lies whole on this stage."""
     recompute: Literal["selective", "full"] | None = None
+    empty: bool = False
+    """Leave the parameters unset on the host, where they take no memory, to be split first and filled then."""
 
 
 def transformer_config(
@@ -57,6 +59,7 @@ def transformer_config(
         "recompute_granularity": options.recompute,
         "recompute_method": "uniform" if whole_layers else None,
         "recompute_num_layers": 1 if whole_layers else None,
+        "use_cpu_initialization": options.empty,
         "transformer_impl": "local",
         "cuda_graph_modules": [],  # The default is a value that megatron-core warns about.
         # megatron-core's initial weights depend on the layout; ours are drawn by name.
@@ -81,10 +84,14 @@ class Norm:
         return norm
 
 
-def attention_parts() -> dict[str, Any]:
+def attention_parts(qk_norm: bool = False) -> dict[str, Any]:
     """The first half of a block, as fields of `TransformerLayerSubmodules`."""
     submodules = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear, core_attention=FusedAttention, linear_proj=RowParallelLinear
+        linear_qkv=ColumnParallelLinear,
+        core_attention=FusedAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=Norm if qk_norm else None,
+        k_layernorm=Norm if qk_norm else None,
     )
     attention = ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.arbitrary}, submodules=submodules)
     return {"input_layernorm": Norm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}

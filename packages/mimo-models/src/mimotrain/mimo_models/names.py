@@ -21,6 +21,8 @@ _RENAMES = [
     (r"^projector\.encoder", "projector"),
     (r"\.input_layernorm", ".attention_norm"),
     (r"\.pre_mlp_layernorm", ".mlp_norm"),
+    (r"\.q_layernorm", ".query_norm"),
+    (r"\.k_layernorm", ".key_norm"),
     (r"\.self_attention", ".attention"),
     (r"\.linear_proj", ".output"),
     (r"\.linear_fc2", ".down"),

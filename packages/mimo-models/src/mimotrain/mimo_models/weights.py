@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,13 +16,22 @@ type WeightSource = Callable[[Piece], Tensor]
 """Gives the values of a piece."""
 
 
-@torch.no_grad()
 def fill(chunk: Any, source: WeightSource) -> None:
-    """Sets every parameter of a chunk that is not yet wrapped. Padding, which no piece covers, becomes zero."""
+    """Sets every parameter of a chunk that is not yet wrapped."""
     for key, pieces in chunk.pieces.items():
-        parameter = chunk.get_parameter(key).zero_()
-        for piece in pieces:
-            parameter[piece.rows] = source(piece)
+        parameter = chunk.get_parameter(key)
+        fill_run(parameter.detach().view(-1), 0, parameter.shape, pieces, source)
+
+
+def fill_run(values: Tensor, start: int, shape: torch.Size, pieces: Iterable[Piece], source: WeightSource) -> None:
+    """Sets `values`, the elements from `start` on of a parameter of `shape`. Padding, in no piece, becomes zero."""
+    values.zero_()
+    row = shape[1:].numel()
+    for piece in pieces:
+        first = piece.rows.start * row
+        begin, end = max(start, first), min(start + len(values), piece.rows.stop * row)
+        if begin < end:
+            values[begin - start : end - start] = source(piece).flatten()[begin - first : end - first]
 
 
 def initial_weights(settings: TransformerSettings, seed: int) -> WeightSource:

@@ -35,7 +35,7 @@ def megatron_fsdp(chunk: Any, groups: ProcessGroupCollection) -> Any:
         overlap_param_gather=True,
         megatron_fsdp_main_grads_dtype=torch.float32,
     )
-    return _MegatronFSDP(chunk.config, config, chunk, device=next(chunk.parameters()).device, pg_collection=groups)
+    return _MegatronFSDP(chunk.config, config, chunk, device=_device(groups.dp_cp), pg_collection=groups)
 
 
 class _MegatronFSDP(FullyShardedDataParallelV1):
@@ -54,8 +54,12 @@ class _MegatronFSDP(FullyShardedDataParallelV1):
         )
 
 
+def _device(group: dist.ProcessGroup) -> torch.device:
+    cuda = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+
+
 def _mesh(replicas: dist.ProcessGroup, tp: dist.ProcessGroup) -> DeviceMesh:
     ranks: list[Any] = [None] * replicas.size()
     dist.all_gather_object(ranks, dist.get_process_group_ranks(tp), group=replicas)
-    device_type = "cuda" if "nccl" in dist.get_backend_config(replicas) else "cpu"
-    return DeviceMesh.from_group([replicas, tp], device_type, mesh=ranks, mesh_dim_names=("dp_cp", "tp"))
+    return DeviceMesh.from_group([replicas, tp], _device(replicas).type, mesh=ranks, mesh_dim_names=("dp_cp", "tp"))

@@ -42,6 +42,12 @@ class ParallelModule:
         """Every pass gathers weights, so no replica may skip one."""
         return self.wrapper in ("torch_fsdp2", "megatron_fsdp")
 
+    def publish_weights(self) -> None:
+        """Call this after writing to the shards, before there is an optimizer."""
+        for chunk in self.chunks if self.wrapper == "megatron_fsdp" else ():
+            chunk.module.install_optimized_model_weights()
+            chunk.start_param_sync(force_sync=True)
+
 
 def wrap(
     chunks: Sequence[Any], groups: ProcessGroupCollection, wrapper: Wrapper = "ddp", *, overlap: bool = False

@@ -6,7 +6,14 @@ from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config, ConfigError, differences
 
 # Keys of `model` that shape neither the weights nor the optimizer's state.
-_FREE_IN_MODEL = ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff", "make_vocab_size_divisible_by")
+_FREE_IN_MODEL = (
+    "hidden_dropout",
+    "attention_dropout",
+    "moe_aux_loss_coeff",
+    "make_vocab_size_divisible_by",
+    "from_pretrained",
+    "max_position_embeddings",
+)
 _FIXED_FOR_A_RUN = ("model.", "tokenizer", "seed", "data.seq_length", "checkpoint.pretrained_")
 
 
@@ -37,7 +44,7 @@ def pretrained_modules(checkpoint: Checkpoint, config: Config) -> list[str]:
     prefixes = [f"model.encoders.{name}." for name in names]
     prefixes += ["model.language.", "tokenizer"] if "language" in names else ["model.language.hidden_size"]
     changed = differences(theirs, config)
-    free = (*_FREE_IN_MODEL, "frozen", "init_method_std")
+    free = (*_FREE_IN_MODEL, "frozen", "init_method_std", "pad_to_square")
     if fixed := [key for key in changed if key.startswith(tuple(prefixes)) and not key.endswith(free)]:
         raise ConfigError(f"checkpoint.pretrained_checkpoint {checkpoint.path} does not fit {_listed(changed, fixed)}.")
     return names

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,16 +38,16 @@ class Manifest(BaseModel):
     batch_sizes: list[tuple[int, int, int]]
     """Each size so far, with its first step and the samples before it."""
     recent_losses: list[float]
+    bad_steps_in_a_row: int = 0
     data_fingerprint: str
+    conversations: bool = True
+    """Whether the data had any. If not, the model knows no chat template."""
     skipped_records: list[int]
     files: dict[str, StoredFile]
 
     def write(self, folder: Path) -> None:
         content = self.model_dump(mode="json")
-        with (folder / MANIFEST).open("w", encoding="utf-8") as file:
-            json.dump(content | {"sha256": _digest(content)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+        (folder / MANIFEST).write_text(json.dumps(content | {"sha256": _digest(content)}, indent=1), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:

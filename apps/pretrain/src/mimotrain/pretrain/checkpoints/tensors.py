@@ -68,6 +68,16 @@ class TensorReader:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # What no_dist asks for.
             dcp.load(mcore_to_pyt_state_dict(by_key, True), storage_reader=self._storage, planner=planner, no_dist=True)
 
+    @property
+    def names(self) -> list[str]:
+        """Of the logical parameters."""
+        keys = self._storage.read_metadata().state_dict_metadata
+        return [key.removeprefix("weight/") for key in keys if key.startswith("weight/")]
+
+    def whole(self, name: str) -> Tensor:
+        shape = tuple(self._storage.read_metadata().state_dict_metadata[f"weight/{name}"].size)
+        return self.weights(Piece(name, shape, tuple(slice(0, size) for size in shape), slice(0, shape[0])))
+
     def weights(self, piece: Piece) -> Tensor:
         values = torch.empty([side.stop - side.start for side in piece.box])
         self.fill([_sharded(f"weight/{piece.name}", values, piece.shape, [side.start for side in piece.box])])

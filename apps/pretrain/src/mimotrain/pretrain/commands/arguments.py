@@ -1,8 +1,9 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
 
-from mimotrain.pretrain.config import recipe_names
+from mimotrain.pretrain.config import ConfigError, recipe_names
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,17 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in optimizer.lr=1e-3 or --optimizer.lr=1e-3"
     )
+
+
+def add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", metavar="N", type=positive, help="start N ranks on this machine (default: 1)")
+
+
+def rank_count(args: argparse.Namespace) -> int:
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if args.nproc and launched > 1:
+        raise ConfigError(f"--nproc starts its own ranks, but a launcher has already started {launched}. Drop --nproc.")
+    return args.nproc or launched
 
 
 def positive(text: str) -> int:

@@ -4,22 +4,18 @@ import argparse
 import os
 
 from mimotrain.pretrain.checkpoints.origin import Origin
-from mimotrain.pretrain.commands.arguments import add_config, positive
-from mimotrain.pretrain.config import ConfigError, load_config
+from mimotrain.pretrain.commands.arguments import add_config, add_nproc, rank_count
+from mimotrain.pretrain.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--nproc", metavar="N", type=positive, help="start N ranks on this machine (default: 1)")
+    add_nproc(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if args.nproc and launched > 1:
-        raise ConfigError(f"--nproc starts its own ranks, but a launcher has already started {launched}. Drop --nproc.")
-
-    Origin.of(config).plan(config, args.nproc or launched)
+    Origin.of(config).plan(config, rank_count(args))
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.

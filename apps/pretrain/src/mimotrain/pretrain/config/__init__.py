@@ -3,8 +3,8 @@
 from mimotrain.pretrain.config.differences import differences, flattened
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.horizon import Horizon
-from mimotrain.pretrain.config.load import dump_config, load_config, recipe_names
-from mimotrain.pretrain.config.plan import Plan
+from mimotrain.pretrain.config.load import dump_config, load_config, overridden, recipe_names
+from mimotrain.pretrain.config.plan import Plan, module_shapes
 from mimotrain.pretrain.config.schema import Config, OptimizerSettings, TrainSettings
 
 __all__ = [
@@ -18,5 +18,7 @@ __all__ = [
     "dump_config",
     "flattened",
     "load_config",
+    "module_shapes",
+    "overridden",
     "recipe_names",
 ]

@@ -34,9 +34,18 @@ def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] =
     both. One in an override is relative to the working directory. Any mistake raises `ConfigError`.
     """
     path = _find(name_or_path)
+    return _merged(yaml_text.read(path), path, overrides)
+
+
+def overridden(config: Config, overrides: Iterable[str]) -> Config:
+    """`config` with overrides applied."""
+    return _merged(_escaped(config.model_dump(mode="json")), Path("config"), overrides)
+
+
+def _merged(values: Any, path: Path, overrides: Iterable[str]) -> Config:
     changes = parse_overrides(overrides)
     try:
-        tree = OmegaConf.create(yaml_text.read(path))
+        tree = OmegaConf.create(values)
         apply_overrides(tree, changes)
         values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:

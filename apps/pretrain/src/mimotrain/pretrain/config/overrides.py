@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from mimotrain.mimo_models.settings import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.schema import OptimizerSettings, in_any_unit
@@ -12,6 +13,9 @@ from mimotrain.pretrain.config.schema import OptimizerSettings, in_any_unit
 ALTERNATIVES = tuple(
     in_any_unit(stem) for stem in ("train.train", "optimizer.lr_warmup", "optimizer.lr_decay", "optimizer.lr_wsd_decay")
 )
+
+_CHOSEN_BY_THE_USER = {"frozen", "projector", "hidden_dropout", "attention_dropout", "pad_to_square", "feature_layer"}
+_FROM_THE_MODEL = {*LanguageSettings.model_fields, *EncoderSettings.model_fields} - _CHOSEN_BY_THE_USER
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -51,6 +55,11 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
         yield from ("batch.global_batch_size", "batch.rampup_batch_size")
     elif any(overrides.get(f"batch.{name}") is not None for name in ("global_batch_size", "rampup_batch_size")):
         yield from ("batch.step_batch_size_schedule", "batch.schedule_unit")
+    for key in overrides:
+        module, _, name = key.rpartition(".")
+        if name == "from_pretrained" and overrides[key]:
+            for section in ("model.language", "model.encoders.image") if module == "model" else (module,):
+                yield from (f"{section}.{name}" for name in _FROM_THE_MODEL)
     if style := overrides.get("optimizer.lr_decay_style"):
         yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
     # A recipe's held-out part says nothing about a model trained on other data.

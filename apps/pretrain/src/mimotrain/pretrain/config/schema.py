@@ -4,7 +4,7 @@ import difflib
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -35,6 +35,10 @@ def _scientific(value: object) -> object:
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
         return Decimal(value)
     return value
+
+
+def _fields(section: Any) -> dict[str, Any]:
+    return dict(section) if isinstance(section, dict | BaseModel) else {}
 
 
 Count = Annotated[int, Field(ge=0), BeforeValidator(_scientific)]
@@ -194,7 +198,7 @@ class Config(_Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """auto is fp32 on a CPU and bf16 on a GPU."""
     tokenizer: Annotated[str, Field(min_length=1)] = "bytes"
-    """bytes, which is built in, or a Hugging Face name or folder."""
+    """bytes, which is built in, or a Hugging Face name or folder. Default: a pretrained language model's own."""
     model: ModelSettings
     """The language model and its encoders."""
     data: DataSettings
@@ -209,6 +213,15 @@ class Config(_Settings):
     """How the ranks share the work."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     """When to save, and which weights to start from."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_tokenizer(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("tokenizer") is not None:
+            return values
+        model = _fields(values.get("model"))
+        source = _fields(model.get("language")).get("from_pretrained") or model.get("from_pretrained")
+        return values | {"tokenizer": source or "bytes"}
 
     @model_validator(mode="after")
     def _check_module_names(self) -> Self:

@@ -1,0 +1,30 @@
+"""Write a run's newest checkpoint as a Hugging Face folder."""
+
+import argparse
+import os
+from pathlib import Path
+
+from mimotrain.pretrain.commands.arguments import add_overrides
+from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.config import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a folder that is new or empty")
+    add_overrides(parser)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+
+
+def run(args: argparse.Namespace) -> int:
+    checkpoint, config = open_run(args)
+    if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
+        raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    from mimotrain.pretrain.trained import export
+
+    notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype))
+    print(f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes, sep="\n")
+    return 0

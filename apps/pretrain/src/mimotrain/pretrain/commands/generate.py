@@ -1,0 +1,31 @@
+"""Answer a prompt with a run's newest checkpoint, greedily."""
+
+import argparse
+
+from mimotrain.pretrain.commands.arguments import add_overrides, positive
+from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    add_overrides(parser)
+    parser.add_argument("--prompt", metavar="TEXT", required=True, help="may hold <image> and <audio> markers")
+    parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
+    parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
+    parser.add_argument("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="answer the prompt as a user's turn, or continue it as plain text (default: as the run's data was)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    checkpoint, config = open_run(args)
+    from mimotrain.pretrain.trained import generate
+
+    chat = bool(args.image or args.audio) or (checkpoint.manifest.conversations if args.chat is None else args.chat)
+    text = generate(checkpoint, config, args.prompt, args.image, args.audio, args.max_new_tokens, chat)
+    print("\n".join(map(printable, text.split("\n"))))
+    return 0

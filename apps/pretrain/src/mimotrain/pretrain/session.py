@@ -1,0 +1,36 @@
+"""A model on its ranks, ready to run micro-batches."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain import pgroups
+from mimotrain.data_collate import StepData
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.forward import State, StatefulForwardStep
+from mimotrain.pretrain.placement import Seat
+from mimotrain.pretrain.records import Progress
+from mimotrain.schedules import ParallelModule, StepResult, StepRunner
+
+
+@dataclass
+class Session:
+    config: Config
+    world: pgroups.World
+    seat: Seat
+    tokenizer: PreTrainedTokenizerFast
+    forward_step: StatefulForwardStep
+    modules: dict[str, ParallelModule]
+    runner: StepRunner
+    progress: Progress
+
+    def run_micro_batches(self, data: StepData, *, training: bool) -> StepResult:
+        groups = self.seat.groups
+        state = State(self.config, self.progress, training, groups.get("language"), self.tokenizer)
+
+        def seed(module: str) -> None:
+            pgroups.seed_rngs(groups[module], self.config.seed, module, self.progress.consumed_samples)
+
+        step = partial(self.forward_step, state)
+        return self.runner.run(step, data.micro_batches, data.rounds, training=training, seed=seed)
