@@ -138,6 +138,8 @@ def preprocessed():
 
 FORMS = {
     "captions": lambda: jsonl(pairs()),
+    "pasted": lambda: write("a.json", "```json\n// two\n" + ",\n".join(map(json.dumps, pairs())) + "\n```"),
+    "remarks": lambda: write("a.json", "# two\n" + json.dumps(pairs(), indent=1) + "\n// end"),
     "gzip": lambda: write("data.json.gz", gzip.compress(json.dumps(pairs()).encode())),
     "markers": lambda: messages("<image>\n", images=["FILE"]),
     "typed": lambda: messages([{"type": "image", "text": None}], image="FILE"),

@@ -51,7 +51,10 @@ class RecordParser:
         messages, text = self._get(fields, "messages"), self._get(fields, "text")
         if messages is None or messages == "":
             if text is None:
-                wanted = ", ".join(map(repr, self._names["messages"] + self._names["text"]))
+                names = self._names["messages"] + self._names["text"]
+                if empty := [name for name in names if name in fields]:
+                    raise DataError(f"its {empty[0]!r} has no value.")
+                wanted = ", ".join(map(repr, names))
                 raise DataError(f"it has none of {wanted} among its keys, {list(fields)!r:.200}. {_HINT}")
             if not any(files.values()):
                 return self._document(text, fields)

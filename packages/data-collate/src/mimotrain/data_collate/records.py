@@ -15,6 +15,8 @@ type Records = Iterator[tuple[str, object]]
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
+# Comment lines, and the fence around text pasted from a chat. No JSON value starts like them.
+_REMARK = re.compile(r"\s*(#|//|```).*")
 
 
 def read_json(path: Path, limit: int) -> Records:
@@ -36,8 +38,8 @@ def parse_json(text: str) -> object:
 
 def _lines(path: Path, limit: int) -> Records:
     for number, line in enumerate(read_lines(path, limit), start=1):
-        if line.strip():
-            yield f"line {number}", DataError(too_large(limit)) if len(line) > limit else parse_json(line)
+        if line.strip() and not _REMARK.match(line):
+            yield f"line {number}", DataError(too_large(limit)) if len(line) > limit else parse_json(line.rstrip(", "))
 
 
 class _Stream:
@@ -63,13 +65,14 @@ class _Stream:
             self._at += 1
 
     def peek(self) -> str:
-        """Move to the next character that is no space, and return it; or nothing, at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._read_more():
-                return ""
-        self._at = found.start()
-        return found[0]
+        """Move to the next character outside spaces and remarks, and return it; or nothing, at the end."""
+        while True:
+            found = _NOT_SPACE.search(self._text, self._at)
+            self._at = found.start() if found else len(self._text)
+            if remark := _REMARK.match(self._text, self._at):
+                self._at = remark.end()
+            elif found or not self._read_more():
+                return found[0] if found else ""
 
     def _value(self) -> object:
         while True:

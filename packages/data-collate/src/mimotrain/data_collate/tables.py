@@ -43,7 +43,7 @@ def read_csv(path: Path, known: Collection[str], limit: int) -> Records:
         elif any(cells[len(header) :]):
             cause = f"it has {len(cells)} cells, but the header has {len(header)}. Quote cells that hold {separator!r}."
             yield position, DataError(cause)
-        elif any(cells) and cells != header:
+        elif any(cells) and cells not in (header, ["```"]):
             yield position, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
