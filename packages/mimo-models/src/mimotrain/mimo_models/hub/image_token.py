@@ -12,7 +12,7 @@ MARKER = "<image>"
 FLATTEN_PARTS = (
     "{%- set flat = namespace(messages=[]) -%}{%- for message in messages -%}{%- set text -%}"
     "{%- if message.content is string -%}{{ message.content }}{%- else -%}{%- for part in message.content -%}"
-    "{{ part.text if part.type == 'text' else '<image>' }}{{ '' if loop.last else '\\n' }}{%- endfor -%}{%- endif -%}"
+    "{{ part.text if part.type == 'text' else '<image>\\n' }}{%- endfor -%}{%- endif -%}"
     "{%- endset -%}{%- set flat.messages = flat.messages + [{'role': message.role, 'content': text}] -%}"
     "{%- endfor -%}{%- set messages = flat.messages -%}"
 )
