@@ -193,3 +193,14 @@ SECOND_ENCODER = "model.encoders.more={type: siglip, num_layers: 1, hidden_size:
 def test_weights_that_are_not_there_are_an_error(job, finished, path, more, message):
     with pytest.raises(ConfigError, match=message):
         train(job, [f"checkpoint.pretrained_checkpoint={job.parent / path}", *more])
+
+
+def test_a_blend_read_by_workers_keeps_its_shares_and_resumes_exactly(tmp_path):
+    job = make_job(tmp_path)
+    sources = f"[{{path: {tmp_path}/train.json, weight: 1}}, {{path: {tmp_path}/valid.json, weight: 3}}]"
+    blend = [f"data.train={sources}", "data.num_workers=2"]
+    whole = train(job, blend)
+    drawn = [sample for step in whole.steps for sample in step.sample_ids]
+    assert (len(drawn), sum(sample < 18 for sample in drawn)) == (32, 8)
+    first = train(job, [*blend, "train.exit_interval=2"], output="run")
+    assert_identical(joined(first, train(job, blend, output="run")), whole)

@@ -9,7 +9,6 @@ from datetime import timedelta
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
-from mimotrain.data_collate import sample_ids
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.evaluation import Evaluation
 from mimotrain.pretrain.forward import ForwardStep, default_forward_step, with_state
@@ -68,5 +67,5 @@ def _samples_by_step(run: Run) -> Iterator[list[int]]:
     consumed = run.progress.consumed_samples
     while consumed < run.plan.horizon.train_samples:
         size = run.plan.schedule.batch_size(consumed)
-        yield sample_ids(run.config.seed, len(run.train.corpus), consumed, size)
+        yield run.train.corpus.sample_ids(run.config.seed, consumed, size)
         consumed += size

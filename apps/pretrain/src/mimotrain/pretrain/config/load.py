@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError, explain, suggest
 from mimotrain.pretrain.config.overrides import apply_overrides, parse_overrides
-from mimotrain.pretrain.config.paths import locate_data
+from mimotrain.pretrain.config.paths import locate_paths
 from mimotrain.pretrain.config.schema import Config
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -50,8 +50,7 @@ def _merged(values: Any, path: Path, overrides: Iterable[str]) -> Config:
         values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None
-    if isinstance(values.get("data"), dict):
-        locate_data(values["data"], path.parent, changes)
+    locate_paths(values, path.parent, changes)
     return _validate(values)
 
 

@@ -20,7 +20,7 @@ def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[st
     Everything else is left to the working directory or the hub: overrides, and what a run's saved config.yaml names.
     """
     if isinstance(values.get("data"), dict):
-        locate_data(values["data"], folder, overridden)
+        _locate_data(values["data"], folder, overridden)
     for key, holder, name in _strings(values, ""):
         is_model = key.startswith("model.") and name == "from_pretrained"
         if is_model or (key == "tokenizer" and holder[name] != "bytes"):
@@ -29,7 +29,7 @@ def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[st
                 holder[name] = _locate(holder[name], base, key)
 
 
-def locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:
+def _locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:
     """The part of `locate_paths` for the `data` section."""
     for key, holder, name in _strings(data, "data."):
         base = _base(key, folder, overridden)
