@@ -203,6 +203,48 @@ def test_unclear_data_is_refused_with_its_cause(source, settings, cause):
         seen(opened(source(), **settings))
 
 
+def packed(name, *members):
+    with tarfile.open(name, "w") as archive:
+        for member in members:
+            archive.add(write(member, "A" if member.endswith(".txt") else png(10)))
+    return name
+
+
+TURNS = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (lambda: jsonl([{"photo": "10.png", "messages": TURNS}]), "'photo' seems to hold one"),
+        (lambda: jsonl([{"messages": [TURNS[0], TURNS[1] | {"weight": 0}]}]), "turn 2 has weight 0"),
+        (lambda: packed("a.tar", "1.png", "2.txt", "1.txt", "2.png"), "sample 1 lie apart"),
+        (lambda: packed("a.tar", "1.mp4", "1.txt"), "it has 'video'"),
+        (lambda: write("10.txt", "A") and ".", "seems to be the caption of 10.png"),
+        (lambda: packed("s-09.tar", "1.png", "1.txt") and "s-{09..10}.tar", "s-10.tar: no such file"),
+    ],
+)
+def test_no_part_of_the_data_is_dropped_in_silence(source, cause):
+    with pytest.raises(dc.DataError, match=cause):
+        seen(opened(source()))
+
+
+def test_shards_may_be_named_by_a_range():
+    for name in ("s-09.tar", "s-10.tar", "s-11.tar"):
+        packed(name, "1.jfif", "1.txt")
+    assert [greys for _, greys in seen(opened("s-{09..10}.tar"))] == [[10], [10]]
+
+
+def test_a_system_prompt_beside_the_turns_and_turns_saved_as_columns_are_read():
+    columns = {key: [turn[key] for turn in TURNS] for key in TURNS[0]}
+    records = [
+        {"id": "10.png", "messages": [{"role": "system", "content": "S"}, *TURNS]},
+        {"system": "S", "messages": columns, "image": None, "source": "10.png"},
+    ]
+    plain, other = seen(opened(jsonl(records)))
+    assert plain == other
+
+
 def test_megatron_pairs_are_read_in_place_and_checked():
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 

@@ -35,6 +35,10 @@ def parse_conversation(
     """Raise DataError with the cause if the record is unusable; the caller knows its name."""
     if isinstance(messages := from_json(messages), DataError):
         raise DataError(f"its conversation is {messages}")
+    # `datasets` saves a Sequence of mappings as a mapping of lists.
+    columns = list(messages.values()) if isinstance(messages, dict) else []
+    if isinstance(messages, dict) and all(type(each) is list and len(each) == len(columns[0]) for each in columns):
+        messages = [dict(zip(messages, row, strict=True)) for row in zip(*columns, strict=True)]
     if not isinstance(messages, list) or not messages:
         raise DataError(f"its conversation is {messages!r:.80}, not a list of {_TURN_FORM}.")
     inline: _Inline = {modality: [] for modality in MARKERS}
@@ -84,6 +88,8 @@ def _turn(value: object, number: int, inline: _Inline) -> Turn:
         raise DataError(f"turn {number} is from {speaker!r:.80}, which is not one of {', '.join(_ROLES)}.")
     if fields.get("tool_calls"):
         raise DataError(f"turn {number} has tool_calls, which cannot be trained on. Write them out as text.")
+    if role == "assistant" and fields.get("weight") == 0:
+        raise DataError(f"turn {number} has weight 0, but every answer is a target. Remove the weight or the turn.")
     content = fields.get("content") if fields.get("value") is None else fields["value"]
     if isinstance(content, list):
         content = "".join(_part(part, f"turn {number}", role, inline) for part in content)

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from .media_files import modality_of
 from .settings import DataError
 from .text import read_chunks
 
@@ -32,6 +33,11 @@ def find_files(source: str) -> list[Path]:
                 return [_by_index(file)]
         if files := {_by_index(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)}:
             return sorted(files)
+    # WebDataset's way to name shards. Each must exist.
+    if span := re.fullmatch(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", source):
+        before, first, last, after = span.groups()
+        if numbers := range(int(first), int(last) + 1):
+            return [file for number in numbers for file in find_files(f"{before}{number:0{len(first)}}{after}")]
     hub_name = re.fullmatch(r"[\w-]+/[\w-]+", source)
     raise DataError(
         f"{source}: no such file or folder, and no file matches it (looked for {path.absolute()})."
@@ -80,4 +86,11 @@ def _files_in(folder: Path) -> list[Path]:
             f"{folder} holds both {first} ({example.name}) and {second} ({other.name}). "
             f"Say which files are data with a glob, such as '{folder / '*'}{example.suffix}'."
         )
+    if _suffix(files[0]) == ".txt":
+        for beside in files[0].parent.glob(f"{glob.escape(files[0].stem)}.*"):
+            if modality_of(beside.name):
+                raise DataError(
+                    f"{files[0]} seems to be the caption of {beside.name}. Pack such pairs into a .tar with "
+                    f"`tar --sort=name`, or name documents with a glob, such as '{files[0].parent / '*'}.txt'."
+                )
     return files

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from .conversations import Conversation, as_text, from_json, parse_conversation
+from .conversations import Conversation, Turn, as_text, from_json, parse_conversation
 from .media import MARKERS, Modality
 from .media_files import MediaFinder, modality_of
 from .settings import Columns, DataError
@@ -62,6 +62,12 @@ class RecordParser:
                 raise DataError("its caption is empty.")
             messages = [{"from": "user", "value": self.caption_prompt}, {"from": "assistant", "value": caption}]
         conversation = parse_conversation(messages, files, finder, self.modalities)
+        # An `image` that is null says that the record has none.
+        if not any(conversation.files.values()) and not any(fields.keys() & self._names[each] for each in MARKERS):
+            self._refuse_stray_media({key: value for key, value in fields.items() if key != "id"}, messages)
+        if isinstance(system := fields.get("system"), str) and system and conversation.turns[0].role != "system":
+            turns = (Turn("system", as_text(system, "its 'system'")), *conversation.turns)
+            conversation = Conversation(turns, conversation.files)
         if sum(len(turn.text) for turn in conversation.turns) > self.limit:
             raise DataError(too_large(self.limit))
         return conversation
@@ -77,12 +83,7 @@ class RecordParser:
                 modality in self.columns and self._names[modality][0] not in fields
             ):
                 raise DataError(f"it has text, but no {modality} under {self._names[modality][0]!r}.")
-        for key, value in fields.items() if self.modalities else ():
-            is_file = isinstance(value, str) and "://" not in value and modality_of(value[-8:]) in self.modalities
-            if (is_file or isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)) and (
-                value is not text
-            ):
-                raise DataError(f"it has no 'image' or 'audio', but {key!r} seems to hold one. {_HINT}")
+        self._refuse_stray_media(fields, text)
         if "text" not in self.columns and fields.get("text") is None:
             raise DataError(
                 f"it has a caption, but no 'image' or 'audio' among its keys, {list(fields)!r:.200}. {_HINT}"
@@ -91,6 +92,14 @@ class RecordParser:
         if len(document) > self.limit:
             raise DataError(too_large(self.limit))
         return document
+
+    def _refuse_stray_media(self, fields: dict[str, object], text: object) -> None:
+        for key, value in fields.items() if self.modalities else ():
+            is_file = isinstance(value, str) and "://" not in value and modality_of(value[-8:]) in self.modalities
+            if (is_file or isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)) and (
+                value is not text
+            ):
+                raise DataError(f"it has no 'image' or 'audio', but {key!r} seems to hold one. {_HINT}")
 
 
 def _listed(value: Any) -> list[object]:

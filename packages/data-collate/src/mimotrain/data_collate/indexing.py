@@ -28,7 +28,7 @@ from .vocabulary import Vocabulary
 from .watch import MediaWatch
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 1
+_VERSION = 2
 _SETTINGS = {"columns", "caption_prompt", "seq_length", "truncate", "max_audio_seconds", "max_record_characters"}
 _EXCHANGE_CHARACTERS = 1000
 _WINDOWS_AT_ONCE = 1 << 20

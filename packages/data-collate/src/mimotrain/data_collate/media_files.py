@@ -14,7 +14,8 @@ from .settings import DataError
 
 _EXTENSIONS: dict[str, Modality] = {
     **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif", "jp2"), "image"),
-    **dict.fromkeys(("wav", "flac", "ogg", "opus", "mp3", "aif", "aiff", "m4a"), "audio"),
+    **dict.fromkeys(("jfif", "jpe", "pgm", "pbm", "heic", "heif"), "image"),
+    **dict.fromkeys(("wav", "flac", "ogg", "opus", "mp3", "aif", "aiff", "m4a", "aac"), "audio"),
 }
 
 

@@ -8,22 +8,34 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from .media import MARKERS
 from .media_files import MediaFile, Span, modality_of
 from .records import Records, parse_json
 from .settings import DataError
 from .text import too_large
 
 _TEXT = {"txt": "text", "text": "text", "caption": "caption", "cls": "cls", "json": "json"}
+_HALVES_REMEMBERED = 100_000
+_VIDEO = ("mp4", "webm", "mkv", "mov", "avi")
 
 
 def read_shard(path: Path, limit: int) -> Records:
     try:
         with tarfile.open(path) as archive:
+            halves: dict[str, bool] = {}
             for key, members in groupby(_members(archive), key=lambda member: _split(member.name)[0]):
                 try:
-                    yield f"sample {key}", _record(archive, members, path, limit)
+                    record = _record(archive, members, path, limit)
                 except DataError as error:
                     yield f"sample {key}", error
+                    continue
+                # Plain `tar` packs a folder in no order. The captions would then train as documents.
+                kinds = {name in MARKERS and _is_member(value) for name, value in record.items()}
+                if len(kinds) == 1 and halves.setdefault(key, True in kinds) not in kinds:
+                    raise DataError(f"{path}: the files of sample {key} lie apart. Pack it with `tar --sort=name`.")
+                if len(halves) > _HALVES_REMEMBERED:
+                    halves.clear()
+                yield f"sample {key}", record
             # tarfile takes a header that is missing or damaged for the end.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -31,6 +43,10 @@ def read_shard(path: Path, limit: int) -> Records:
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise DataError(f"{path} cannot be read as a tar file: {cause}.") from error
+
+
+def _is_member(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(each, MediaFile) for each in value)
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -49,6 +65,7 @@ def _split(name: str) -> tuple[str, str]:
 def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
     fields: dict[str, object] = {}
     media: dict[str, list[MediaFile]] = {}
+    video: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
         extension = _split(member.name)[1]
@@ -56,6 +73,8 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
             span = Span(str(path.absolute()), member.offset_data, member.size)
             content = archive.extractfile(member).read() if compressed else span
             media.setdefault(modality, []).append(MediaFile(f"{path}/{member.name}", content))
+        elif extension.rpartition(".")[2] in _VIDEO:
+            video = {"video": member.name}
         elif extension.rpartition(".")[2] in _TEXT:
             if member.size > 4 * limit:
                 raise DataError(too_large(limit))
@@ -67,7 +86,7 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
             else:
                 fields = (value if isinstance(value, dict) else {"conversations": value}) | fields
     # The .txt member is the caption, whatever the metadata beside it calls one.
-    return fields | media | ({"caption": fields["text"]} if media and "text" in fields else {})
+    return fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
 
 
 def _decode(content: bytes, name: str) -> str:
