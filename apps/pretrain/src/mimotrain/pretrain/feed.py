@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, load_steps, open_corpus
 from mimotrain.data_collate.settings import listed
+from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.builtin_data import resolve_source
 from mimotrain.pretrain.config import Config
@@ -29,11 +30,20 @@ def open_source(
     return open_corpus(sources, config.data, tokenizer, encoders, check=check)
 
 
+def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:
+    index, ids = corpus.index, list(sample_ids)
+    return [
+        flops.language(length, targets) + sum(flops.encoder(name, index.items[name][i]) for name in encoders)
+        for i, length, targets in zip(ids, index.lengths[ids].tolist(), index.targets[ids].tolist(), strict=True)
+    ]
+
+
 @dataclass
 class Feed:
     corpus: Corpus
     share: Share
     world: World
+    flops: Flops
     skipped: set[int] = field(default_factory=set)
     """The records whose media could not be decoded so far."""
 
@@ -48,7 +58,9 @@ class Feed:
         return digest.hexdigest()
 
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> Iterator[StepData]:
-        for step in load_steps(self.corpus, sample_ids, self.share):
+        # An encoder with a layout of its own has its items balanced apart from the language model's samples.
+        costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
+        for step in load_steps(self.corpus, sample_ids, self.share, costs):
             # Only the ranks that decode a file can see that it is damaged.
             failures = {i: why for found in self.world.share(step.failed or None).values() for i, why in found.items()}
             if failures:

@@ -52,8 +52,10 @@ def masked_loss(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict
 
 def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
     """Cross-entropy on the targets."""
-    batch = get_batch(data_iterator)
-    return model(**batch), partial(masked_loss, batch["loss_mask"])
+    on_host = next(data_iterator)
+    batch = get_batch(iter([on_host]))
+    # Given the mask on the host, the model finds the targets without waiting for the device.
+    return model(**{**batch, "loss_mask": on_host["loss_mask"]}), partial(masked_loss, batch["loss_mask"])
 
 
 def with_state(forward_step: ForwardStep) -> StatefulForwardStep:

@@ -3,7 +3,7 @@
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain.data_collate import MediaEncoder, load_tokenizer
-from mimotrain.mimo_models import ModelDescription, Preprocessor
+from mimotrain.mimo_models import Flops, ModelDescription, Preprocessor, training_flops
 from mimotrain.pretrain.config import Config
 
 
@@ -13,6 +13,10 @@ def tokenizer_of(config: Config) -> PreTrainedTokenizerFast:
 
 def description_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> ModelDescription:
     return ModelDescription.of(config.model, tokenizer_size=len(tokenizer), seq_length=config.data.seq_length)
+
+
+def flops_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> Flops:
+    return training_flops(config.model, description_of(config, tokenizer).vocab_size)
 
 
 def media_encoders(config: Config) -> dict[str, MediaEncoder]:

@@ -43,6 +43,10 @@ class Optimizer:
             for parameter in part.get_parameters()
         }
         groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
+        self.fused = "fsdp" not in config.parallel.data_parallel  # torch's fused Adam takes plain tensors.
+        for adam in self._adams.values():
+            for group in adam.param_groups if self.fused and isinstance(adam, torch.optim.Adam) else ():
+                group["fused"] = True
         self._scheduler = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
             init_lr=0.0,
@@ -76,7 +80,8 @@ class Optimizer:
         state = self._adams[shard.main].state[shard.main]
         if not state:  # Adam would create these in its first update.
             state.update({kind: torch.zeros_like(shard.main) for kind in _MOMENTS})
-            state["step"] = torch.tensor(float(self.updates))  # One each: Adam adds to it once per parameter.
+            # One each: Adam adds to it once per parameter.
+            state["step"] = torch.tensor(float(self.updates), device=self._device if self.fused else "cpu")
         return {kind: flat(state[kind]) for kind in _MOMENTS}
 
     def resume(self, updates: int, consumed_samples: int) -> None:

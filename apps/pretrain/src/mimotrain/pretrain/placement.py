@@ -9,8 +9,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
-from mimotrain.mimo_models import BuildOptions, ModelDescription, WeightSource, build_module, fill_run
-from mimotrain.pretrain.config import Config
+from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, WeightSource, build_module, fill_run
+from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
 
 
@@ -43,6 +43,14 @@ class Seat:
         bf16 = self.config.precision == "bf16" or (self.config.precision == "auto" and self.world.device.type == "cuda")
         return torch.bfloat16 if bf16 else torch.float32
 
+    @property
+    def kernels(self) -> Kernels:
+        settings, works = self.config.performance, Kernels.has_transformer_engine(self.world.device)
+        if settings.transformer_engine and not works:
+            raise ConfigError("performance.transformer_engine needs a GPU, and the extra mimotrain[te].")
+        wanted = settings.transformer_engine is not False and "fsdp" not in self.config.parallel.data_parallel
+        return Kernels(transformer_engine=works and wanted, compile=settings.compile)
+
     def share(self) -> Share:
         layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids
         replica = {name: groups.dp.rank() for name, groups in self.groups.items()}
@@ -69,6 +77,8 @@ class Seat:
                 split_encoder=name in parallel.encoders,
                 recompute=parallel.recompute_granularity,
                 empty="fsdp" in parallel.data_parallel,
+                kernels=self.kernels,
+                feature_cache=self.config.performance.feature_cache,
             )
             source = weights(name)
             chunks = build_module(description, name, groups, device=self.world.device, options=options, weights=source)

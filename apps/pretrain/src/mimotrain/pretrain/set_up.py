@@ -15,7 +15,7 @@ from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.feed import Feed, open_source
 from mimotrain.pretrain.forward import StatefulForwardStep
-from mimotrain.pretrain.inputs import description_of, media_encoders, tokenizer_of
+from mimotrain.pretrain.inputs import description_of, flops_of, media_encoders, tokenizer_of
 from mimotrain.pretrain.optimizer import Optimizer
 from mimotrain.pretrain.placement import Seat
 from mimotrain.pretrain.records import Progress, RunError
@@ -41,7 +41,7 @@ def set_up(
     tokenizer, encoders = tokenizer_of(config), media_encoders(config)
 
     def feed(source: Any) -> Feed:
-        return Feed(open_source(source, config, tokenizer, encoders), seat.share(), world)
+        return Feed(open_source(source, config, tokenizer, encoders), seat.share(), world, flops_of(config, tokenizer))
 
     train, valid = feed(config.data.train), feed(config.data.valid) if config.data.valid else None
     if origin.resumed and origin.resumed.data_fingerprint != train.fingerprint:

@@ -9,6 +9,7 @@ from mimotrain.data_collate import StepData
 from mimotrain.pretrain.guard import fault
 from mimotrain.pretrain.records import Progress, RunError, StepRecord
 from mimotrain.pretrain.run import Run
+from mimotrain.pretrain.throughput import throughput
 from mimotrain.schedules import StepResult
 
 
@@ -43,6 +44,7 @@ def train_step(run: Run, data: StepData, started: float) -> StepRecord:
     run.optimizer.advance(size)
     consumed = run.progress.consumed_samples + size
     run.progress = Progress(step, consumed, consumed * run.config.data.seq_length)
+    seconds = time.perf_counter() - started
     return StepRecord(
         **vars(run.progress),
         loss=loss,
@@ -53,12 +55,12 @@ def train_step(run: Run, data: StepData, started: float) -> StepRecord:
         real_tokens=data.real_tokens,
         target_tokens=round(result.targets) if math.isfinite(result.targets) else 0,
         skipped=loss is None or bool(attempt.fault),
-        step_time_s=time.perf_counter() - started,
+        step_time_s=seconds,
         last=step == run.plan.horizon.train_iters,
         sample_ids=tuple(data.sample_ids),
         bad_records=tuple(data.skipped.values()),
         warnings=tuple(warnings),
-        metrics=metrics,
+        metrics=metrics | throughput(run, data.sample_ids, seconds),
     )
 
 

@@ -20,8 +20,10 @@ def describe(run: Run) -> RunInfo:
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
     layouts += [f"{name} {layout.placement} {_sizes(grids[name])}" for name, layout in parallel.encoders.items()]
+    kernels = run.seat.kernels.describe(run.world.device, run.seat.dtype, run.config.model.language.head_size)
     lines = (
         f"device  {run.world.device.type} x {run.world.size}, {str(run.seat.dtype).removeprefix('torch.')}",
+        f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {', '.join(f'{name} {size:,}' for name, size in sizes.items())} parameters",
         f"data    {len(run.train.corpus):,} samples{valid}",

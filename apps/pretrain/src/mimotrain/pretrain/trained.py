@@ -16,7 +16,7 @@ from mimotrain.pretrain.config import Config, ConfigError, module_shapes
 from mimotrain.pretrain.evaluation import evaluate
 from mimotrain.pretrain.feed import Feed, open_source
 from mimotrain.pretrain.forward import default_forward_step, with_state
-from mimotrain.pretrain.inputs import description_of, media_encoders, tokenizer_of
+from mimotrain.pretrain.inputs import description_of, flops_of, media_encoders, tokenizer_of
 from mimotrain.pretrain.placement import Seat
 from mimotrain.pretrain.records import EvalRecord
 from mimotrain.pretrain.session import Session
@@ -30,7 +30,7 @@ def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
     share = session.seat.share()
     corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config))
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
-    return evaluate(session, Feed(corpus, share, session.world), size)
+    return evaluate(session, Feed(corpus, share, session.world, flops_of(config, session.tokenizer)), size)
 
 
 def generate(
@@ -50,10 +50,8 @@ def generate(
         tokens = batch["input_ids"][0].tolist()
         for name, items in batch["modality_inputs"].items():
             if lengths := items["lengths"].tolist():
-                inputs = {key: tensor.to(device) for key, tensor in items["inputs"].items()}
-                media.append(
-                    (items["positions"].to(device), session.modules[name].unwrapped[0].eval()(inputs, lengths))
-                )
+                features = session.modules[name].unwrapped[0].eval()(items["inputs"], lengths)
+                media.append((items["positions"].to(device), features))
     else:
         tokens = tokenizer.encode(prompt) or [tokenizer.eos_token_id]
     start, stop_ids = len(tokens), end_of_turn_ids(tokenizer)

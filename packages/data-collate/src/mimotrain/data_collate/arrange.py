@@ -1,15 +1,31 @@
 """Decides which replica and micro-batch holds each of a step's samples."""
 
+import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
-def arrange(sample_ids: Sequence[int], replicas: int, micro_batch_size: int) -> list[list[list[int]]]:
+def arrange(
+    sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]
+) -> list[list[list[int]]]:
     """Return ids by replica, then by micro-batch. Pure, so every rank has the same answer without asking another.
 
     Every replica gets the same number of micro-batches, even if some are empty: each one takes part in collectives.
     """
-    micro_batches = math.ceil(len(sample_ids) / (replicas * micro_batch_size))
-    dealt = [list(sample_ids[replica::replicas]) for replica in range(replicas)]
-    starts = range(0, micro_batches * micro_batch_size, micro_batch_size)
-    return [[ids[start : start + micro_batch_size] for start in starts] for ids in dealt]
+    count = math.ceil(len(sample_ids) / (replicas * micro_batch_size))
+    return [
+        [[sample_ids[place] for place in row] for row in _balanced(share, costs, count, micro_batch_size)]
+        for share in _balanced(range(len(sample_ids)), costs, replicas, count * micro_batch_size)
+    ]
+
+
+def _balanced(places: Iterable[int], costs: Sequence[float], count: int, room: int) -> list[list[int]]:
+    """Gives the costliest sample that is left to the lightest of `count` bins that has room."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    lightest = [(0.0, number) for number in range(count)]
+    for place in sorted(places, key=lambda place: -costs[place]):
+        load, number = heapq.heappop(lightest)
+        bins[number].append(place)
+        if len(bins[number]) < room:
+            heapq.heappush(lightest, (load + costs[place], number))
+    return [sorted(held) for held in bins]

@@ -147,8 +147,8 @@ class DataSettings(_Settings):
     cache_dir: str | None = None
     """Where indexes are kept. By default, mimotrain/index under $XDG_CACHE_HOME or ~/.cache."""
 
-    num_workers: NonNegativeInt = 0
-    """Processes per rank that decode media ahead of training. With 0, the training process does it."""
+    num_workers: NonNegativeInt | None = None
+    """Processes per rank that decode media ahead of training. With 0, training does it. Default: 4 on a GPU, else 0."""
 
     @field_validator("train", "valid", mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """Loads one rank's share of each step."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, TypedDict
@@ -16,6 +16,10 @@ from .corpus import Corpus
 from .decode import EncoderInputs, decode_items, decode_media
 from .route import RoutedItem, route
 from .share import Share
+
+_WORKERS_PER_GPU = 4
+
+type Costs = Callable[[Sequence[int]], Sequence[float]]
 
 
 class MediaRound(TypedDict):
@@ -76,11 +80,13 @@ class _StepDecoder(Dataset[_Decoded]):
 
     corpus: Corpus
     share: Share
+    costs: Costs | None
 
     def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
         share = self.share
         step = _Decoded(sample_ids, [], {}, {})
-        arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size)
+        costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
+        arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
         arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
         if share.replica is not None:
             for ids in arrangement[share.replica]:
@@ -101,19 +107,27 @@ class _StepDecoder(Dataset[_Decoded]):
         return step
 
 
-def load_steps(corpus: Corpus, steps: Iterable[Sequence[int]], share: Share) -> Iterator[StepData]:
-    """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless."""
+def load_steps(
+    corpus: Corpus, steps: Iterable[Sequence[int]], share: Share, costs: Costs | None = None
+) -> Iterator[StepData]:
+    """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
+
+    Samples are balanced over replicas and micro-batches by `costs`, a function of their ids, or else by length.
+    """
     if unknown := {*share.decode, *share.routed} - corpus.encoders.keys():
         raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
-    decoder = _StepDecoder(corpus, share)
+    decoder = _StepDecoder(corpus, share, costs)
     decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
-    if corpus.settings.num_workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
+    workers = corpus.settings.num_workers
+    if workers is None:  # On a CPU they would take their time from training.
+        workers = _WORKERS_PER_GPU if torch.cuda.is_initialized() else 0
+    if workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
         decoded = DataLoader(
             decoder,
             sampler=steps,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=corpus.settings.num_workers,
+            num_workers=workers,
             # Without a generator of its own the loader draws from torch's, and dropout differs after a resume.
             generator=torch.Generator(),
             worker_init_fn=_leave_process_group,

@@ -1,7 +1,10 @@
 from .build import build_module as build_module
 from .build import starting_weights as starting_weights
 from .description import ModelDescription as ModelDescription
+from .flops import Flops as Flops
+from .flops import training_flops as training_flops
 from .hub.export import Export as Export
+from .kernels import Kernels as Kernels
 from .layers import BuildOptions as BuildOptions
 from .media import Preprocessor as Preprocessor
 from .names import Piece as Piece

@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from .context import own_spans, whole_row
-from .packing import batches_of
+from .kernels import varlen_attention
+from .packing import batches_of, bounds_on
 
 
 class FusedAttention(torch.nn.Module):
@@ -53,6 +54,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: A
 
 
 def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
+    if not dropout and (flash := varlen_attention(query.device, query.dtype, query.size(2))):
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
+        on_device, longest = bounds_on(bounds, query.device), max(end - start for start, end in pairwise(bounds))
+        return cast(Tensor, flash(query, key, value, on_device, on_device, longest, longest))
     plan = batches_of(bounds, query.device)
     outputs = [
         _attend(q, k, v, dropout, is_causal=True)

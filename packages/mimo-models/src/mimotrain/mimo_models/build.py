@@ -45,4 +45,6 @@ def build_module(
         if not options.empty:
             weights = weights or starting_weights(description, name)
             fill(chunk.to(device), weights)
+        if options.feature_cache and isinstance(chunk, Encoder) and chunk.settings.frozen:
+            chunk.keep_features(options.feature_cache)
     return chunks

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .audio import AudioStem
 from .description import ModelDescription, layers_by_stage
+from .feature_cache import FeatureCache
 from .layers import LINEARS, BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
 from .vision import VisionStem
 
@@ -38,6 +40,7 @@ class Encoder(torch.nn.Module):
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
         *earlier, count = layers_by_stage(settings.used_layers, stages)[: stage + 1]
         self._first_block = sum(earlier)
+        self.cache: FeatureCache | None = None
 
         activation = _ACTIVATIONS[settings.derived["activation"]]
         self.config = transformer_config(settings, groups, options, num_layers=count, activation_func=activation)
@@ -68,16 +71,36 @@ class Encoder(torch.nn.Module):
         return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}
 
     def forward(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> Tensor:
-        """Returns [sum(lengths), width], item by item. Between stages, hidden states go in and out."""
+        """Returns [sum(lengths), width], item by item. `inputs` may be on the host, or be a stage's hidden states."""
+        if self.cache and not isinstance(inputs, Tensor):
+            items = self.cache.features(inputs, lengths, self._encode, self._device, count=self.training)
+        elif self.post_process:
+            items = self._encode(inputs, lengths)
+        else:
+            return self._blocks(inputs)
+        rows = torch.cat(items)
+        return self.projector(self.final_norm(rows) if self.final_norm else rows)
+
+    def keep_features(self, folder: Path) -> None:
+        """Call this on all tensor-parallel ranks, once the weights are final."""
+        # What only the projector or the placement of files depends on must not part two runs' entries.
+        shape = self.settings.model_dump_json(exclude={"projector", "from_pretrained", "init_method_std"})
+        weights = [*self.stem.parameters(), *self.decoder.parameters()]
+        self.cache = FeatureCache(folder, f"{shape} {self._device.type}", weights, self.pg_collection.tp)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _blocks(self, inputs: Mapping[str, Tensor] | Tensor) -> Tensor:
         if isinstance(inputs, Tensor):
             hidden = inputs.detach() if self.settings.frozen else inputs
         else:
-            hidden = self.stem(inputs)
-        hidden = self.decoder(hidden, attention_mask=None)
-        if not self.post_process:
-            return hidden
+            hidden = self.stem({key: x.to(self._device, non_blocking=True) for key, x in inputs.items()})
+        return self.decoder(hidden, attention_mask=None)
+
+    def _encode(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> list[Tensor]:
         # The silence that pads a clip has no placeholders, and CLIP's class token has one only on request.
         first = int(self.settings.type == "clip" and not self.settings.keep_class_token)
-        items = hidden[first : first + max(lengths)].unbind(1)
-        rows = torch.cat([item[:length] for item, length in zip(items, lengths, strict=True)])
-        return self.projector(self.final_norm(rows) if self.final_norm else rows)
+        items = self._blocks(inputs)[first : first + max(lengths)].unbind(1)
+        return [item[:length] for item, length in zip(items, lengths, strict=True)]

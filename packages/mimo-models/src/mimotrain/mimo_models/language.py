@@ -18,7 +18,8 @@ from torch import Tensor
 
 from .context import own_part
 from .description import ModelDescription, layers_by_stage
-from .head import Head
+from .gated import Gate
+from .head import Head, OutputLayer
 from .layers import BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
 from .settings import LanguageSettings
 
@@ -33,8 +34,8 @@ class LanguageModel(HybridModel):
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
         block = "*E" if settings.num_experts else "*-"
         layers = HybridStackSubmodules(
-            attention_layer=layer_spec(**attention_parts(qk_norm=settings.architecture == "qwen3")),
-            mlp_layer=layer_spec(**mlp_parts()),
+            attention_layer=layer_spec(**attention_parts(settings.architecture == "qwen3", options.kernels.linears)),
+            mlp_layer=layer_spec(**mlp_parts(linears=options.kernels.linears)),
             moe_layer=layer_spec(**mlp_parts(experts=True)),
             final_norm=Norm,
         )
@@ -52,6 +53,7 @@ class LanguageModel(HybridModel):
             vp_stage=chunk if options.chunks > 1 else None,
         )
         if self.post_process:
+            self.output_layer.__class__ = OutputLayer  # HybridModel has no say in which layer it builds.
             # Targets are picked from the gathered row, so the layer itself has nothing left to gather.
             self.output_layer.sequence_parallel = False
             self.output_layer.allreduce_dgrad = groups.tp.size() > 1
@@ -64,6 +66,10 @@ class LanguageModel(HybridModel):
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
         self.requires_grad_(not settings.frozen)
+        for module in self.modules() if options.kernels.compile else ():
+            # Matrix products and attention gain nothing, and their collectives would break the graphs.
+            if isinstance(module, Gate | torch.nn.RMSNorm):
+                module.compile(dynamic=True)
 
     def block_of(self, layer: int) -> int:
         """The block of the whole model that this stage's `layer` is half of."""
@@ -82,6 +88,7 @@ class LanguageModel(HybridModel):
 
         `media` holds pairs of positions in the row and the features that go there. Arguments and results are whole
         rows under every layout. A stage before the last returns its share of the hidden states.
+        `loss_mask` may be on the host, which saves waiting for the device.
         """
         self.first_choices = None
         tp, cp = self.pg_collection.tp, self.pg_collection.cp
@@ -128,7 +135,7 @@ class LanguageModel(HybridModel):
         if labels is None:
             return in_row(head.logits(hidden))
         if loss_mask is not None:
-            targets = own_part(loss_mask[0], cp).nonzero().squeeze(1)
+            targets = own_part(loss_mask[0], cp).nonzero().squeeze(1).to(hidden.device, non_blocking=True)
             hidden, places = hidden.index_select(0, targets), places[targets]
         losses, choices = head.losses(hidden, labels[0, places], choose=not self.training)
         self.first_choices = None if choices is None else in_row(choices)

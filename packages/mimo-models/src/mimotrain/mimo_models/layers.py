@@ -1,13 +1,13 @@
 """The megatron-core configs and layer specs that every module shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -18,9 +18,11 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from .attention import FusedAttention
+from .gated import GatedMLP
+from .kernels import Kernels
 from .settings import TransformerSettings
 
-LINEARS = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+LINEARS = Kernels().linears
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class BuildOptions:
     recompute: Literal["selective", "full"] | None = None
     empty: bool = False
     """Leave the parameters unset on the host, where they take no memory, to be split first and filled then."""
+    kernels: Kernels = field(default_factory=Kernels)
+    """For the language model."""
+    feature_cache: Path | None = None
+    """Where a frozen encoder keeps its features. It must lie whole on one stage, and not be `empty`."""
 
 
 def transformer_config(
@@ -67,6 +73,7 @@ def transformer_config(
         # Summed, not averaged: a mean of micro-batch means would change with the layout.
         "calculate_per_token_loss": True,
         "variable_seq_lengths": True,
+        "batch_p2p_sync": False,  # It stops the host after every exchange, for the sake of an old torch.
         "moe_token_dispatcher_type": "alltoall",
     }
     return TransformerConfig(**common | specific)
@@ -84,12 +91,12 @@ class Norm:
         return norm
 
 
-def attention_parts(qk_norm: bool = False) -> dict[str, Any]:
+def attention_parts(qk_norm: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
     """The first half of a block, as fields of `TransformerLayerSubmodules`."""
     submodules = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
+        linear_qkv=linears.linear_fc1,
         core_attention=FusedAttention,
-        linear_proj=RowParallelLinear,
+        linear_proj=linears.linear_fc2,
         q_layernorm=Norm if qk_norm else None,
         k_layernorm=Norm if qk_norm else None,
     )
@@ -97,16 +104,17 @@ def attention_parts(qk_norm: bool = False) -> dict[str, Any]:
     return {"input_layernorm": Norm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
 
 
-def mlp_parts(experts: bool = False) -> dict[str, Any]:
+def mlp_parts(experts: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
     """The second half of a block."""
-    mlp = partial(_dense_mlp, submodules=LINEARS)
+    mlp = partial(_dense_mlp, submodules=linears)
     if experts:
         mlp = partial(MoELayer, submodules=MoESubmodules(experts=partial(SequentialMLP, submodules=LINEARS)))
     return {"pre_mlp_layernorm": Norm, "mlp": mlp, "mlp_bda": get_bias_dropout_add}
 
 
 def _dense_mlp(config: TransformerConfig, **kwargs: Any) -> MLP:
-    return MLP.as_mlp_submodule(config=config, **kwargs | {"ffn_hidden_size": config.ffn_hidden_size})
+    kind = GatedMLP if config.gated_linear_unit else MLP
+    return kind.as_mlp_submodule(config=config, **kwargs | {"ffn_hidden_size": config.ffn_hidden_size})
 
 
 def layer_spec(**parts: Any) -> ModuleSpec:

@@ -51,3 +51,8 @@ def batches_of(bounds: tuple[int, ...], device: torch.device) -> Batches:
         # Padding follows the sample, where causal attention never looks, so any token will do.
         gather += [*range(start, start + length), *[start] * (longest - length)]
     return Batches(shapes, *(torch.tensor(index).to(device, non_blocking=True) for index in (gather, scatter)))
+
+
+@functools.lru_cache(maxsize=64)
+def bounds_on(bounds: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(bounds, dtype=torch.int32).to(device, non_blocking=True)

@@ -195,6 +195,11 @@ class EncoderSettings(TransformerSettings):
         return (self.image_size // self.patch_size) ** 2
 
     @property
+    def positions(self) -> int:
+        """The tokens that the blocks see for one item."""
+        return self.max_source_positions if self.modality == "audio" else self.patches + (self.type == "clip")
+
+    @property
     def image_tokens(self) -> int:
         return self.patches + self.keep_class_token
 

@@ -25,21 +25,18 @@ class EncoderStage(torch.nn.Module):
         self._hidden = only_tensor(next(iter(received[0].values()), None))
 
     def forward(self, media: Mapping[str, Any]) -> Tensor:
-        """`media` has the items' `lengths` and, for the first stage, their `inputs`."""
+        """`media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host."""
         wrapped, encoder = self._module.chunks[0], self._module.unwrapped[0]
         hidden, self._hidden = self._hidden, None
         if lengths := media["lengths"].tolist():
-            return wrapped(self._on_device(media["inputs"]) if hidden is None else hidden, lengths)
+            return wrapped(media["inputs"] if hidden is None else hidden, lengths)
         if self._module.sharded:
             # The other replicas gather the weights, so this one runs too. None of its rows is used.
-            return wrapped(self._on_device(encoder.blank_inputs()), [1])[:0]
+            return wrapped(encoder.blank_inputs(), [1])[:0]
         # Stages pass on a token of no meaning, which keeps their sends and receives paired.
         if hidden is None:
             hidden = torch.zeros(1, 1, 2, dtype=self.config.params_dtype, device=self._device)
         return hidden.flatten()[:0].view(0, encoder.width) if encoder.post_process else hidden.clone()
-
-    def _on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {key: tensor.to(self._device, non_blocking=True) for key, tensor in inputs.items()}
 
 
 def only_tensor(received: Any) -> Tensor | None:

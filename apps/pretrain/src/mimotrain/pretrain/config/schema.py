@@ -111,6 +111,19 @@ class CheckpointSettings(_Settings):
         return self
 
 
+class PerformanceSettings(_Settings):
+    """Speed settings that leave the results as they are."""
+
+    feature_cache: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    """A folder in which frozen encoders keep their features, for later epochs and other runs."""
+    transformer_engine: bool | None = None
+    """Transformer Engine's linear layers, which need a GPU. Default: wherever they are installed and can be used."""
+    compile: bool = False
+    """Fuse the language model's norms and activations with torch.compile. On a CPU, this needs a C++ compiler."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
+
+
 class ModuleRates(_Settings):
     """A module's own peak learning rates. They follow the same schedule, with min_lr in the same proportion."""
 
@@ -213,6 +226,8 @@ class Config(_Settings):
     """How the ranks share the work."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     """When to save, and which weights to start from."""
+    performance: PerformanceSettings = PerformanceSettings()
+    """Speed settings that leave the results as they are."""
 
     @model_validator(mode="before")
     @classmethod
@@ -241,6 +256,20 @@ class Config(_Settings):
     def _check_evaluation(self) -> Self:
         if self.train.eval_interval and not self.data.valid:
             raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
+        return self
+
+    @model_validator(mode="after")
+    def _check_performance(self) -> Self:
+        settings, sharded = self.performance, "fsdp" in self.parallel.data_parallel
+        if sharded and (settings.feature_cache or settings.transformer_engine):
+            key = "feature_cache" if settings.feature_cache else "transformer_engine"
+            raise ValueError(f"performance.{key} does not work with FSDP. Use distributed_optimizer")
+        if settings.feature_cache:
+            if not (frozen := [name for name, encoder in self.model.encoders.items() if encoder.frozen]):
+                raise ValueError("performance.feature_cache does nothing without a frozen encoder. Remove it")
+            for name in frozen:
+                if name in self.parallel.encoders and self.parallel.encoders[name].pp > 1:
+                    raise ValueError(f"performance.feature_cache needs parallel.encoders.{name}.pp=1")
         return self
 
     @model_validator(mode="after")

@@ -1,0 +1,30 @@
+"""GPUs by their data sheets."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    memory_gb: float
+    tflops: float
+    """Dense bf16."""
+    node_gbps: float
+    """GB/s that one GPU can send to others in its node."""
+    network_gbps: float
+    """GB/s that one GPU can send to other nodes, in the usual cluster of its kind."""
+
+
+GPUS = {
+    "a100-40gb": Gpu(40, 312, 300, 25),
+    "a100": Gpu(80, 312, 300, 25),
+    "h100-pcie": Gpu(80, 756, 64, 25),
+    "h100": Gpu(80, 989, 450, 50),
+    "h200": Gpu(141, 989, 450, 50),
+    "b200": Gpu(180, 2250, 900, 50),
+    "l40s": Gpu(48, 362, 32, 12.5),
+}
+
+
+def gpu_named(name: str) -> Gpu | None:
+    """The GPU that a device name such as "NVIDIA A100-SXM4-40GB" stands for."""
+    return next((gpu for key, gpu in GPUS.items() if all(word in name.lower() for word in key.split("-"))), None)

@@ -1,0 +1,83 @@
+"""Keeps a frozen encoder's features on disk, for any rank of any run with the same encoder."""
+
+import contextlib
+import hashlib
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load, save
+from torch import Tensor
+
+type Encode = Callable[[Mapping[str, Tensor], list[int]], list[Tensor]]
+
+
+class FeatureCache:
+    """An entry is named by the hash of the encoder and of an item's input tensors, which preprocessing has shaped."""
+
+    def __init__(self, folder: Path, description: str, weights: Iterable[Tensor], tp: dist.ProcessGroup) -> None:
+        digests = [""] * tp.size()
+        dist.all_gather_object(digests, _digest(description, weights), group=tp)
+        self._folder, self._tp = folder / _digest("".join(digests), ())[:32], tp
+        self._writes = tp.rank() == 0
+        self._hits = 0
+
+    def take_hits(self) -> int:
+        """The items that were read instead of encoded since the last call."""
+        hits, self._hits = self._hits, 0
+        return hits
+
+    def features(
+        self, inputs: Mapping[str, Tensor], lengths: list[int], encode: Encode, device: torch.device, count: bool
+    ) -> list[Tensor]:
+        """Each item's features. Those that are not stored are encoded together, and stored. `count` counts the hits."""
+        names = [_digest(str(length), (x[item] for x in inputs.values())) for item, length in enumerate(lengths)]
+        paths = [self._folder / name[:2] / name for name in names]
+        found = {item: rows for item, path in enumerate(paths) if (rows := _read(path)) is not None}
+        absent = [item not in found for item in range(len(paths))]
+        if self._tp.size() > 1:
+            # Another run may add an entry between two ranks' looks, and they must encode the same items.
+            flags = torch.tensor(absent, dtype=torch.int32, device=device)
+            dist.all_reduce(flags, group=self._tp)
+            absent = flags.bool().tolist()
+        missing = [item for item, flag in enumerate(absent) if flag]
+        self._hits += count * (len(paths) - len(missing))
+        if missing:
+            encoded = encode({key: x[missing] for key, x in inputs.items()}, [lengths[item] for item in missing])
+            for item, rows in zip(missing, encoded, strict=True):
+                found[item] = rows
+                self._write(paths[item], rows)
+        return [found[item].to(device, non_blocking=True) for item in range(len(paths))]
+
+    def _write(self, path: Path, rows: Tensor) -> None:
+        if not self._writes:
+            return
+        content, draft = save({"rows": rows.contiguous().cpu()}), path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(path)
+        except OSError as error:
+            self._writes = False
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            warnings.warn(f"the feature cache takes no more entries: {error}", stacklevel=1)
+
+
+def _read(path: Path) -> Tensor | None:
+    """An entry that a crash has damaged is a miss, and is written again."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return load(stored[32:])["rows"] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+
+def _digest(text: str, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,39 @@
+"""Figures that need no trainer: the matrix-product rate, and the balance of a step over many ranks."""
+
+import statistics
+import time
+
+import torch
+
+from mimotrain.data_collate import sample_ids
+from mimotrain.data_collate.arrange import arrange
+from mimotrain.mimo_models import ModelSettings, training_flops
+
+from .workload import IMAGE_TOKENS, VOCABULARY, text_lengths
+
+
+def matmul_tflops() -> float:
+    cuda = torch.cuda.is_available()
+    size, rates = 8192 if cuda else 2048, []
+    matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=torch.bfloat16 if cuda else torch.float32)
+    for _ in range(10):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        rates.append(2 * size**3 / (time.perf_counter() - start) / 1e12)
+    return max(rates)
+
+
+def slowest_rank(ranks: int = 64, per_rank: int = 8, steps: int = 50) -> dict[str, float]:
+    """The slowest rank's language-model FLOPs over the mean, for the multimodal workload at full size."""
+    sizes = {"num_layers": 30, "hidden_size": 576, "num_attention_heads": 9, "num_query_groups": 3}
+    flops = training_flops(ModelSettings(language={**sizes, "ffn_hidden_size": 1536}), VOCABULARY)
+    texts = text_lengths(100_000)
+    costs = [flops.language(text + IMAGE_TOKENS, text // 2) for text in texts.tolist()]
+    ratios: dict[str, list[float]] = {"dealt": [], "balanced": []}
+    for step in range(steps):
+        ids = sample_ids(0, len(costs), step * ranks * per_rank, ranks * per_rank)
+        balanced = arrange(ids, ranks, per_rank, [costs[i] for i in ids])
+        for name, shares in [("dealt", [ids[r::ranks] for r in range(ranks)]), ("balanced", [b[0] for b in balanced])]:
+            loads = [sum(costs[i] for i in share) for share in shares]
+            ratios[name].append(max(loads) / statistics.fmean(loads))
+    return {name: statistics.fmean(values) for name, values in ratios.items()}

@@ -1,0 +1,109 @@
+"""Random models of real shapes, and data for them, written once for both trainers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from mimotrain.data_collate import sample_ids
+
+VOCABULARY, EOS, PAD, IMAGE, USER, ASSISTANT, FIRST_WORD = 49_152, 0, 1, 2, 3, 4, 5
+IMAGE_TOKENS, MEAN_TEXT, SIGMA = 196, 150, 0.8
+LR = 1e-4
+_SPECIAL = ["<eos>", "<pad>", "<image>", "<|user|>", "<|assistant|>"]
+_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<eos>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def text_lengths(count: int) -> np.ndarray:
+    """Log-normal, taken at even quantiles so that a small set has the right mean and tail."""
+    normal = torch.special.ndtri((torch.arange(count) + 0.5) / count).numpy()
+    return np.random.default_rng(0).permutation(np.exp(np.log(MEAN_TEXT) - SIGMA**2 / 2 + SIGMA * normal)).astype(int)
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    sixths: int
+    """Of the models' layers: 6 is SmolLM2-135M's 30 and SigLIP-base's 12."""
+    batch: int
+    steps: int
+    """The timed ones. One more comes first, to warm up."""
+    window: int
+    """Length of the dense text samples."""
+    threads: int
+
+    @property
+    def samples(self) -> int:
+        return self.batch * self.steps
+
+    def order(self) -> list[int]:
+        """The samples of all steps, as mimotrain takes them."""
+        return sample_ids(0, self.samples, 0, self.samples + self.batch)
+
+    def write(self) -> None:
+        torch.manual_seed(0)
+        text = transformers.LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_hidden_layers=5 * self.sixths,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+        # The last layer gives the features and there is no pooling head, so the Trainer wastes nothing on the tower.
+        vision = transformers.SiglipVisionConfig(num_hidden_layers=2 * self.sixths, vision_use_head=False)
+        llava = transformers.LlavaConfig(
+            vision_config=vision,
+            text_config=text,
+            image_token_index=IMAGE,
+            vision_feature_layer=-1,
+            vision_feature_select_strategy="full",
+            tie_word_embeddings=True,
+        )
+        transformers.LlavaForConditionalGeneration(llava).save_pretrained(self.folder / "multimodal")
+        transformers.SiglipImageProcessorPil().save_pretrained(self.folder / "multimodal")
+        transformers.LlamaForCausalLM(text).save_pretrained(self.folder / "text")
+        for name in ("multimodal", "text"):
+            _tokenizer().save_pretrained(self.folder / name)
+        self._write_data(np.random.default_rng(0))
+
+    def _write_data(self, rng: np.random.Generator) -> None:
+        def words(count: int) -> list[int]:
+            return rng.integers(FIRST_WORD, VOCABULARY, count).tolist()
+
+        def spelt(tokens: list[int]) -> str:
+            return " ".join(f"w{token}" for token in tokens)
+
+        records, rows = [], []
+        for number, length in enumerate(text_lengths(self.samples)):
+            image, question, answer = f"{number}.jpg", words(length - length // 2 - 2), words(length // 2 - 1)
+            Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((400, 300)).save(self.folder / image)
+            turns = [("human", f"<image> {spelt(question)}"), ("gpt", spelt(answer))]
+            records.append({"image": image, "conversations": [{"from": who, "value": text} for who, text in turns]})
+            prompt = [USER, *[IMAGE] * IMAGE_TOKENS, *question, ASSISTANT]
+            rows.append({"image": image, "tokens": [*prompt, *answer, EOS], "first_target": len(prompt)})
+        stream = [*words(self.samples * self.window), EOS]
+        windows = [{"tokens": stream[at : at + self.window + 1]} for at in range(0, len(stream) - 1, self.window)]
+        (self.folder / "train.json").write_text(json.dumps(records))
+        (self.folder / "train.txt").write_text(spelt(stream[:-1]))
+        (self.folder / "tokens.json").write_text(json.dumps({"multimodal": rows, "text": windows}))
+
+
+def _tokenizer() -> transformers.PreTrainedTokenizerFast:
+    vocabulary = [*_SPECIAL, *(f"w{token}" for token in range(FIRST_WORD, VOCABULARY))]
+    backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(vocabulary)}, unk_token="<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(_SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>", chat_template=_TEMPLATE
+    )
