@@ -22,7 +22,7 @@ def train_in_chunks(config):
     from mimotrain.mimo_models import head
 
     sizes, loss = [], head.vocab_parallel_cross_entropy
-    head._LOGITS_AT_ONCE = 1024
+    head.LOGITS_AT_ONCE = 1024
     head.vocab_parallel_cross_entropy = lambda logits, *a, **k: sizes.append(logits.numel()) or loss(logits, *a, **k)
     outcome = train_on_rank(config)
     assert 512 < max(sizes) <= 1024

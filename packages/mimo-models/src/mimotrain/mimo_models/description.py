@@ -6,6 +6,9 @@ from typing import Self
 
 from .settings import ModelError, ModelSettings
 
+LOGITS_AT_ONCE = 2**26
+"""The most that a rank holds while it computes the loss."""
+
 
 @dataclass(frozen=True)
 class ModelDescription:

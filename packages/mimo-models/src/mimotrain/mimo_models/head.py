@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, vocab_parallel_c
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_LOGITS_AT_ONCE = 2**26
+from .description import LOGITS_AT_ONCE
 
 
 class OutputLayer(ColumnParallelLinear):
@@ -27,7 +27,7 @@ class OutputLayer(ColumnParallelLinear):
         def scored(part: Tensor, start: int) -> Any:
             return score(project(part)[0], slice(start, start + len(part)))
 
-        size = max(1, _LOGITS_AT_ONCE // self.output_size_per_partition)
+        size = max(1, LOGITS_AT_ONCE // self.output_size_per_partition)
         *earlier, last = hidden.split(size)
         # The backward pass starts with the last chunk, so that one's logits can stay. The others are computed again.
         again = partial(checkpoint, scored, use_reentrant=False, preserve_rng_state=False)

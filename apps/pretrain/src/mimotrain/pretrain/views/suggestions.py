@@ -1,0 +1,44 @@
+"""Suggested layouts as text or as JSON."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from mimotrain.pretrain.advice.job import Job, Layout
+from mimotrain.pretrain.advice.search import Suggestion
+
+
+def as_json(suggestions: Sequence[Suggestion]) -> dict[str, Any]:
+    entries = [
+        {
+            "layout": dataclasses.asdict(each.layout),
+            "bytes_per_rank": {part: round(size) for part, size in each.memory._asdict().items()},
+            **each.speed._asdict(),
+            "overrides": each.overrides,
+        }
+        for each in suggestions
+    ]
+    return {"suggestions": entries}
+
+
+def print_suggestions(job: Job, suggestions: Sequence[Suggestion]) -> None:
+    print(
+        f"Estimates for {job.ranks:,} ranks of {job.gpu.memory_gb:g} GB, {job.ranks_per_node} to a node, and steps of"
+    )
+    print(f"{job.global_batch_size:,} samples of {job.sample_tokens:,} tokens. Time the first few before a long run.")
+    for number, each in enumerate(suggestions, 1):
+        parts = ", ".join(f"{part} {size / 1e9:.1f}" for part, size in each.memory._asdict().items())
+        print(f"\n{number}. {_described(job, each.layout)}")
+        print(f"   {each.speed.step_s:.3g} s per step, {each.speed.bubble:.0%} pipeline bubble")
+        print(f"   {sum(each.memory) / 1e9:.1f} GB per rank: {parts}")
+        print(f"   {shlex.join(each.overrides)}")
+
+
+def _described(job: Job, layout: Layout) -> str:
+    axes = [axis for axis in ("tp", "cp", "ep", "pp", "vpp") if getattr(layout, axis) > 1]
+    modules = [f"language {' '.join(f'{axis} {getattr(layout, axis)}' for axis in (*axes, 'dp'))}"]
+    for name in job.config.model.encoders:
+        own = layout.encoders.get(name)
+        modules.append(f"{name} {own.placement} tp {own.tp} dp {own.dp}" if own else f"{name} on its first stage")
+    return "; ".join([*modules, f"order {layout.order}"])

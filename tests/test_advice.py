@@ -1,0 +1,92 @@
+"""`plan --suggest`: its counts against real runs, and its overrides against `plan` and `train`."""
+
+import json
+
+import pytest
+from harness import assert_same, configured, make_job, parallel, reference, train
+
+from mimotrain.mimo_models import ModelDescription
+from mimotrain.pgroups.testing import run_ranks
+from mimotrain.pretrain import load_config
+from mimotrain.pretrain.advice.job import Job, Layout
+from mimotrain.pretrain.advice.memory import fullest_rank
+from mimotrain.pretrain.cli import main
+from mimotrain.pretrain.config import Plan
+from mimotrain.pretrain.config.hardware import GPUS
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return make_job(tmp_path_factory.mktemp("advice"), clips=[1, 0])
+
+
+def bytes_held(config):
+    from mimotrain import pgroups
+    from mimotrain.pretrain.forward import default_forward_step, with_state
+    from mimotrain.pretrain.set_up import set_up
+
+    run = set_up(config, pgroups.start(), with_state(default_forward_step), None)
+    parameters = [p for module in run.modules.values() for chunk in module.unwrapped for p in chunk.parameters()]
+    shards = [shard for held in run.optimizer.shards.values() for shard in held if shard.trainable]
+    state = [tensor for shard in shards for tensor in run.optimizer.moments(shard).values()]
+    state += [shard.main for shard in shards if config.precision == "bf16"]
+    gradients = [p.main_grad for p in parameters if p.requires_grad]
+    return [sum(tensor.nbytes for tensor in tensors) for tensors in (parameters, gradients, state)], len(run.tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "overrides"),
+    [
+        ({"dp": 2}, "precision=bf16 model.encoders.image.frozen=true model.language.architecture=qwen3"),
+        ({"tp": 2}, "model.language.architecture=qwen2 model.encoders.image.type=siglip"),
+        (
+            {"pp": 2},
+            "model.language.share_embeddings_and_output_weights=false model.encoders.audio.projector.type=linear",
+        ),
+        ({"ep": 2, "dp": 2}, "model.language.num_experts=4"),
+    ],
+)
+def test_counted_bytes_are_what_ranks_hold(job, sizes, overrides):
+    config = configured(job, f"{parallel(' '.join(f'{axis}={n}' for axis, n in sizes.items()) + ' zero')} {overrides}")
+    ranks = run_ranks(bytes_held, 2, config)
+    description = ModelDescription.of(config.model, tokenizer_size=ranks[0][1], seq_length=128)
+    ones = dict.fromkeys(("tp", "cp", "ep", "pp", "vpp", "dp", "micro_batch_size"), 1)
+    layout = Layout(**ones | sizes, order="tp-cp-ep-dp-pp", recompute=False, encoders={})
+    parameters, gradients, optimizer, _ = fullest_rank(Job(config, description, GPUS["h100"], 2, 8, 8, 128), layout)
+    assert [parameters, gradients] == ranks[0][0][:2]
+    # Buffers are padded before they are split, so replicas' shares differ a little.
+    replicas = ranks[: sizes.get("dp", 1)]
+    assert optimizer == sum(held[2] for held, _ in replicas) / len(replicas)
+
+
+def suggested(capsys, *arguments):
+    assert main(["plan", *map(str, arguments), "--suggest", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["suggestions"]
+
+
+@pytest.mark.parametrize("nproc", [8, 64, 1024])
+def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
+    given = ["parallel.encoders.image={placement: separate, dp: 5}", "batch.global_batch_size=1024"]
+    found = suggested(capsys, "llava-stage2", *given, "--nproc", nproc, "--gpu", "a100-40gb")
+    assert len(found) == 5
+    assert [each["step_s"] for each in found] == sorted(each["step_s"] for each in found)
+    for each in found:
+        assert sum(each["bytes_per_rank"].values()) < 40e9
+        grids = Plan.of(load_config("llava-stage2", [*given, *each["overrides"]]), nproc).rank_map.grids
+        layout = each["layout"]
+        assert all(getattr(grids["language"], axis) == layout[axis] for axis in ("tp", "cp", "pp", "dp", "order"))
+        assert grids["image"].dp == layout["encoders"].get("image", layout)["dp"]
+        assert layout["tp"] * layout["pp"] > 1  # 7B parameters and their gradients take 40 GB.
+
+
+def test_a_suggestion_trains_to_the_same_result(capsys, job):
+    assert_same(train(job, suggested(capsys, job, "--nproc", 3)[0]["overrides"], nproc=3), reference(job))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--suggest --memory-gb 8", "the leanest needs"), ("--gpu h100", "without --suggest")],
+)
+def test_refusals_name_their_cause(capsys, arguments, cause):
+    assert main(["plan", "llava-stage2", "--nproc", "2", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
