@@ -1,5 +1,6 @@
 """Turns a config, and any checkpoint that it starts from, into a run."""
 
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from mimotrain.pretrain.run import Run
 def set_up(
     config: Config, world: pgroups.World, forward_step: StatefulForwardStep, groups: ProcessGroupCollection | None
 ) -> Run:
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise ConfigError("wandb is set, but its package is not installed. Install the extra mimotrain[wandb].")
     if groups is not None:
         groups, parallel = pgroups.adopt_groups(world, groups, config.parallel)
         config = config.model_copy(update={"parallel": parallel})

@@ -1,5 +1,6 @@
 """Uses a checkpoint without training: evaluation, generation and export. Nothing here writes to its run."""
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,7 +54,7 @@ def generate(
                 features = session.modules[name].unwrapped[0].eval()(items["inputs"], lengths)
                 media.append((items["positions"].to(device), features))
     else:
-        tokens = tokenizer.encode(prompt) or [tokenizer.eos_token_id]
+        tokens = tokenizer.encode(prompt.encode(errors="replace").decode()) or [tokenizer.eos_token_id]
     start, stop_ids = len(tokens), end_of_turn_ids(tokenizer)
     if start > config.data.seq_length:
         raise ConfigError(f"the prompt takes {start} tokens, more than data.seq_length, {config.data.seq_length}.")
@@ -62,6 +63,8 @@ def generate(
         if token in stop_ids:
             break
         tokens.append(token)
+    if start + limit > len(tokens) > config.data.seq_length:
+        print(f"warning: the answer was cut at data.seq_length, {config.data.seq_length}.", file=sys.stderr)
     return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))
 
 

@@ -3,6 +3,14 @@
 A command imports torch only inside `run`, after the config has been checked.
 """
 
-from mimotrain.pretrain.commands import evaluate, export, generate, inspect, plan, train
+from mimotrain.pretrain.commands import evaluate, export, generate, inspect, plan, report, train
 
-COMMANDS = {"train": train, "plan": plan, "inspect": inspect, "eval": evaluate, "generate": generate, "export": export}
+COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "inspect": inspect,
+    "eval": evaluate,
+    "generate": generate,
+    "export": export,
+    "report": report,
+}

@@ -4,6 +4,7 @@ import argparse
 
 from mimotrain.pretrain.commands.arguments import add_overrides, positive
 from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.config import ConfigError
 from mimotrain.pretrain.terminal import printable
 
 
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.chat is False and (args.image or args.audio):
+        raise ConfigError("--no-chat cannot take --image or --audio, which go in a user's turn.")
     checkpoint, config = open_run(args)
     from mimotrain.pretrain.trained import generate
 

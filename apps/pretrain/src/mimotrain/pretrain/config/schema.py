@@ -124,6 +124,19 @@ class PerformanceSettings(_Settings):
     """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
 
 
+class WandbSettings(_Settings):
+    """Where in Weights & Biases to log."""
+
+    project: Annotated[str, Field(min_length=1)]
+    """The project that holds the run."""
+    entity: str | None = None
+    """The team or user. Default: your account's."""
+    name: str | None = None
+    """The run's name. Default: the last part of output_dir."""
+    mode: Literal["online", "offline"] | None = None
+    """offline keeps the logs in output_dir, for `wandb sync`. Default: as WANDB_MODE says, or else online."""
+
+
 class ModuleRates(_Settings):
     """A module's own peak learning rates. They follow the same schedule, with min_lr in the same proportion."""
 
@@ -228,6 +241,8 @@ class Config(_Settings):
     """When to save, and which weights to start from."""
     performance: PerformanceSettings = PerformanceSettings()
     """Speed settings that leave the results as they are."""
+    wandb: WandbSettings | None = None
+    """Also log to Weights & Biases, which needs the extra mimotrain[wandb]."""
 
     @model_validator(mode="before")
     @classmethod

@@ -4,16 +4,18 @@ from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.hooks.console import ConsoleHook
 from mimotrain.pretrain.hooks.metrics_file import MetricsFileHook
 from mimotrain.pretrain.hooks.tensorboard import TensorBoardHook
+from mimotrain.pretrain.hooks.weights_and_biases import WandbHook
 from mimotrain.pretrain.records import Hook
 
 __all__ = ["ConsoleHook", "MetricsFileHook", "TensorBoardHook", "logging_hooks"]
 
 
 def logging_hooks(config: Config) -> list[Hook]:
-    """metrics.jsonl, TensorBoard and the console. For one rank only; nothing is written before `before_run`."""
+    """metrics.jsonl, TensorBoard, W&B and the console. For one rank only; nothing is written before `before_run`."""
     interval = config.train.log_interval
     return [
         MetricsFileHook(config.output_dir / "metrics.jsonl", interval),
         TensorBoardHook(config.output_dir / "tensorboard", interval),
+        *([WandbHook(config)] if config.wandb else []),
         ConsoleHook(config.output_dir, interval),
     ]
