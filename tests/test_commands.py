@@ -3,9 +3,12 @@
 import json
 import os
 import random
+import re
+import shlex
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,12 +33,18 @@ def torchrun(*options):
     return [sys.executable, "-m", "torch.distributed.run", *address, *options, "-m", "mimotrain.pretrain"]
 
 
-def test_the_digits_recipe_learns_to_read(tmp_path):
-    result = run("train", "digits", cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
+    text = (Path(__file__).parent.parent / "README.md").read_text()
+    lines = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("tools/uv run mimotrain")]
+    results = [run(*arguments, cwd=tmp_path) for arguments in commands]
+    assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * len(commands)
     assert metric(tmp_path / "runs/digits", "valid_accuracy")[-1] >= 0.9
-    assert "accuracy" in result.stdout and "answer" in result.stdout
+    assert "accuracy" in results[0].stdout and "answer" in results[0].stdout
     assert {"config.yaml", "metrics.jsonl", "tensorboard"} <= set(os.listdir(tmp_path / "runs/digits"))
+    alone, separate = (metric(tmp_path / "runs" / name, "loss")[:3] for name in ("digits", "separate"))
+    assert separate == pytest.approx(alone, rel=TOLERANCE)
+    assert "parallel.encoders.image.placement" in (tmp_path / "report.html").read_text()
 
 
 def test_digits_fall_to_chance_when_the_held_out_images_are_shuffled(tmp_path):
@@ -65,6 +74,23 @@ def test_two_ranks_give_one_rank_s_losses(tmp_path, launcher):
         result = run("train", job, cwd=tmp_path, command=torchrun("--nproc-per-node=2"))
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("step 4/4") == 1
+    assert metric(tmp_path / "run", "loss") == pytest.approx([step.loss for step in train(job).steps], rel=TOLERANCE)
+
+
+def test_two_launchers_form_one_job_and_save_one_checkpoint(tmp_path):
+    job, launcher = make_job(tmp_path), torchrun("--nnodes=2", "--nproc-per-node=1")
+    layout = ["parallel.data_parallel=distributed_optimizer", "train.exit_interval=2"]
+
+    def node(number):
+        # Nothing but the config's own paths is shared.
+        (home := tmp_path / f"node-{number}").mkdir()
+        command = ["env", f"XDG_CACHE_HOME={home}", f"TMPDIR={home}", *launcher[:3], f"--node-rank={number}"]
+        return run("train", job, *layout, cwd=home, command=[*command, *launcher[3:]])
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(node, range(2)))
+    assert [(result.returncode, result.stdout.count("step 2/4")) for result in results] == [(0, 1), (0, 0)]
+    assert [step.step for step in train(job, output="run").steps] == [3, 4]
     assert metric(tmp_path / "run", "loss") == pytest.approx([step.loss for step in train(job).steps], rel=TOLERANCE)
 
 

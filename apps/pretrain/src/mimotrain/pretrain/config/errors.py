@@ -6,6 +6,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from mimotrain.pretrain.config.megatron_names import our_key
+
 type Key = tuple[str, ...]
 
 
@@ -71,6 +73,8 @@ def _unknown(key: Key, known: list[Key]) -> str:
     dotted = ".".join(key)
     if elsewhere := [".".join(other) for other in known if other[-1] == key[-1]]:
         hint = f" Did you mean {' or '.join(elsewhere)}?"
+    elif ours := our_key(key[-1]):
+        hint = f" Megatron-LM's --{key[-1].replace('_', '-')} is {ours}."
     elif "." in key[-1]:
         hint = " In a file, write each part of a dotted key as a nested section."
     else:

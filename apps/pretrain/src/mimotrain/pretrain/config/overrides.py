@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from mimotrain.mimo_models.settings import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.megatron_names import our_key
 from mimotrain.pretrain.config.schema import OptimizerSettings, in_any_unit
 
 ALTERNATIVES = tuple(
@@ -24,7 +25,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
         if not equals or not all(key.split(".")):
-            raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.")
+            hint = f" Megatron-LM's --{key} is {ours}." if (ours := our_key(key)) else ""
+            raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.{hint}")
         overrides.pop(key, None)
         # Only these need a parser. Other text is taken whole, so that a path may hold `#`, `*` or `: `.
         if text.startswith(("[", "{", '"', "'")):
