@@ -16,6 +16,7 @@ SETTINGS = {
     "default": "a step's samples padded into one batch",
     "grouped": "the same, with the timed samples sorted by length",
     "padding_free": "a step's samples flattened into one row",
+    "halves": "half of a step's samples flattened into one row, with gradient accumulation",
     "unpadded": "one sample at a time, with gradient accumulation",
 }
 
@@ -28,13 +29,17 @@ def run(workload: Workload, task: str, setting: str) -> Timing:
     if setting == "grouped":
         rows[workload.batch :] = sorted(rows[workload.batch :], key=lambda row: len(row["tokens"]))
 
+    attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
     model = (LlamaForCausalLM if kind == "text" else LlavaForConditionalGeneration).from_pretrained(
-        workload.folder / kind
+        workload.folder / kind, attn_implementation=attention
     )
     if task == "projector":
         model.requires_grad_(False).model.multi_modal_projector.requires_grad_(True)
     elif task == "multimodal":
         model.model.vision_tower.requires_grad_(False)
+    for parameter in model.parameters():
+        if cuda and not parameter.requires_grad:  # It needs no fp32 master, which autocast would convert at every step.
+            parameter.data = parameter.data.bfloat16()
 
     class Clock(TrainerCallback):
         def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
@@ -42,7 +47,7 @@ def run(workload: Workload, task: str, setting: str) -> Timing:
                 timing.note()
                 timing.losses.append(float(logs["loss"]))
 
-    size = 1 if setting == "unpadded" else workload.batch
+    size = {"unpadded": 1, "halves": workload.batch // 2}.get(setting, workload.batch)
     arguments = TrainingArguments(
         str(workload.folder / "peer"),
         per_device_train_batch_size=size,
@@ -62,7 +67,7 @@ def run(workload: Workload, task: str, setting: str) -> Timing:
         disable_tqdm=True,
         remove_unused_columns=False,
     )
-    collator = _Collator(workload, flatten=setting == "padding_free")
+    collator = _Collator(workload, flatten=setting in ("padding_free", "halves"))
     Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[Clock()]).train()
     return timing
 

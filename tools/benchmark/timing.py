@@ -33,7 +33,8 @@ class Timing:
 
 def isolated(contestant: Callable[..., Timing], threads: int, *args: Any) -> Timing:
     # Both sides start from the same imports, so that their peak memory can be compared.
-    context = multiprocessing.get_context("forkserver")
+    # CUDA does not survive a fork, and Transformer Engine starts it on import.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
     context.set_forkserver_preload(["benchmark.ours", "benchmark.peer"])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measure, contestant, threads, args).result()

@@ -25,7 +25,8 @@ _TEMPLATE = (
 def text_lengths(count: int) -> np.ndarray:
     """Log-normal, taken at even quantiles so that a small set has the right mean and tail."""
     normal = torch.special.ndtri((torch.arange(count) + 0.5) / count).numpy()
-    return np.random.default_rng(0).permutation(np.exp(np.log(MEAN_TEXT) - SIGMA**2 / 2 + SIGMA * normal)).astype(int)
+    lengths = np.exp(SIGMA * normal)
+    return np.random.default_rng(0).permutation(MEAN_TEXT * lengths / lengths.mean()).round().astype(int)
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Workload:
         return self.batch * self.steps
 
     def order(self) -> list[int]:
-        """The samples of all steps, as mimotrain takes them."""
-        return sample_ids(0, self.samples, 0, self.samples + self.batch)
+        """The samples of all steps, which are one epoch, as mimotrain takes them."""
+        return sample_ids(0, self.samples + self.batch, 0, self.samples + self.batch)
 
     def write(self) -> None:
         torch.manual_seed(0)
@@ -85,14 +86,16 @@ class Workload:
             return " ".join(f"w{token}" for token in tokens)
 
         records, rows = [], []
-        for number, length in enumerate(text_lengths(self.samples)):
+        # The timed samples get the whole distribution, whichever the warm-up takes.
+        lengths = [*text_lengths(self.batch), *text_lengths(self.samples)]
+        for number, length in sorted(zip(self.order(), lengths, strict=True)):
             image, question, answer = f"{number}.jpg", words(length - length // 2 - 2), words(length // 2 - 1)
             Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((400, 300)).save(self.folder / image)
             turns = [("human", f"<image> {spelt(question)}"), ("gpt", spelt(answer))]
             records.append({"image": image, "conversations": [{"from": who, "value": text} for who, text in turns]})
             prompt = [USER, *[IMAGE] * IMAGE_TOKENS, *question, ASSISTANT]
             rows.append({"image": image, "tokens": [*prompt, *answer, EOS], "first_target": len(prompt)})
-        stream = [*words(self.samples * self.window), EOS]
+        stream = [*words(len(rows) * self.window), EOS]
         windows = [{"tokens": stream[at : at + self.window + 1]} for at in range(0, len(stream) - 1, self.window)]
         (self.folder / "train.json").write_text(json.dumps(records))
         (self.folder / "train.txt").write_text(spelt(stream[:-1]))
