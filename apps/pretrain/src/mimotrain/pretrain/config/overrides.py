@@ -9,7 +9,8 @@ from mimotrain.mimo_models.settings import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.megatron_names import our_key
-from mimotrain.pretrain.config.schema import OptimizerSettings, in_any_unit
+from mimotrain.pretrain.config.optimizer import OptimizerSettings
+from mimotrain.pretrain.config.section import in_any_unit
 
 ALTERNATIVES = tuple(
     in_any_unit(stem) for stem in ("train.train", "optimizer.lr_warmup", "optimizer.lr_decay", "optimizer.lr_wsd_decay")

@@ -1,18 +1,13 @@
-"""The keys of a config. Each package declares its own section; the rest are here."""
+"""The keys of a config. Each package declares its own section."""
 
 import difflib
-import re
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    NonNegativeFloat,
     PositiveFloat,
     model_validator,
 )
@@ -21,43 +16,15 @@ from mimotrain.batchsize import BatchSettings
 from mimotrain.data_collate.settings import DataSettings
 from mimotrain.mimo_models.settings import ModelSettings
 from mimotrain.pgroups.settings import ParallelSettings
-
-UNITS = ("iters", "samples", "tokens")
-
-
-def in_any_unit(stem: str) -> tuple[str, ...]:
-    """The keys that give one length in different units, of which a config takes one."""
-    return tuple(f"{stem}_{unit}" for unit in UNITS)
-
-
-def _scientific(value: object) -> object:
-    # Through Decimal, because a float would round a large count.
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
-        return Decimal(value)
-    return value
+from mimotrain.pretrain.config.optimizer import OptimizerSettings
+from mimotrain.pretrain.config.section import Count, PositiveCount, Section
 
 
 def _fields(section: Any) -> dict[str, Any]:
     return dict(section) if isinstance(section, dict | BaseModel) else {}
 
 
-Count = Annotated[int, Field(ge=0), BeforeValidator(_scientific)]
-PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(_scientific)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    def length(self, stem: str) -> tuple[str, int] | None:
-        """The unit and amount of `STEM_iters`, `STEM_samples` or `STEM_tokens`, whichever is set."""
-        given = [(unit, amount) for unit in UNITS if (amount := getattr(self, f"{stem}_{unit}")) is not None]
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(f'{stem}_{unit}' for unit, _ in given)} give the same length: keep one")
-        return given[0] if given else None
-
-
-class TrainSettings(_Settings):
+class TrainSettings(Section):
     """How long to train, and how often to report."""
 
     train_iters: PositiveCount | None = None
@@ -88,7 +55,7 @@ class TrainSettings(_Settings):
         return self
 
 
-class CheckpointSettings(_Settings):
+class CheckpointSettings(Section):
     """When to save, and which weights to start from."""
 
     save: bool = True
@@ -111,7 +78,7 @@ class CheckpointSettings(_Settings):
         return self
 
 
-class PerformanceSettings(_Settings):
+class PerformanceSettings(Section):
     """Speed settings that leave the results as they are."""
 
     feature_cache: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
@@ -124,7 +91,7 @@ class PerformanceSettings(_Settings):
     """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
 
 
-class WandbSettings(_Settings):
+class WandbSettings(Section):
     """Where in Weights & Biases to log."""
 
     project: Annotated[str, Field(min_length=1)]
@@ -137,84 +104,7 @@ class WandbSettings(_Settings):
     """offline keeps the logs in output_dir, for `wandb sync`. Default: as WANDB_MODE says, or else online."""
 
 
-class ModuleRates(_Settings):
-    """A module's own peak learning rates. They follow the same schedule, with min_lr in the same proportion."""
-
-    lr: NonNegativeFloat | None = None
-    """For the module, and for its projector unless projector_lr is set. Default: optimizer.lr."""
-    projector_lr: NonNegativeFloat | None = None
-    """For an encoder's projector."""
-
-
-class OptimizerSettings(_Settings):
-    """AdamW and its learning-rate schedule. Each length takes one unit: steps, samples or tokens."""
-
-    lr: NonNegativeFloat
-    """The peak learning rate."""
-    min_lr: NonNegativeFloat = 0.0
-    """The learning rate at the end of the decay."""
-    lr_warmup_iters: Count | None = None
-    """Steps of linear warm-up from zero, which may outlast the run. Default: no warm-up."""
-    lr_warmup_samples: Count | None = None
-    """The warm-up in samples."""
-    lr_warmup_tokens: Count | None = None
-    """The warm-up in tokens."""
-    lr_decay_iters: PositiveCount | None = None
-    """The step at which the decay ends, counted from the start of the run. Default: the last."""
-    lr_decay_samples: PositiveCount | None = None
-    """The end of the decay in samples."""
-    lr_decay_tokens: PositiveCount | None = None
-    """The end of the decay in tokens."""
-    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
-    """The curve after the warm-up. WSD holds the peak, then decays over a final stretch."""
-    lr_wsd_decay_iters: PositiveCount | None = None
-    """Steps in WSD's final stretch, counted back from the end of the decay."""
-    lr_wsd_decay_samples: PositiveCount | None = None
-    """WSD's final stretch in samples."""
-    lr_wsd_decay_tokens: PositiveCount | None = None
-    """WSD's final stretch in tokens."""
-    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
-    """The curve of WSD's final stretch."""
-    weight_decay: NonNegativeFloat = 0.01
-    """Decoupled weight decay."""
-    clip_grad: NonNegativeFloat = 1.0
-    """The largest gradient norm, over all modules. 0 turns clipping off."""
-    adam_beta1: Beta = 0.9
-    """Decay of Adam's first moment."""
-    adam_beta2: Beta = 0.999
-    """Decay of Adam's second moment."""
-    adam_eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
-    modules: dict[str, ModuleRates] = {}
-    """Rates of their own for some modules: language, or an encoder's name."""
-
-    def lr_range(self, module: str | None, projector: bool = False) -> dict[str, float]:
-        """The peak and final rates of a module or its projector."""
-        own = self.modules.get(module or "", ModuleRates())
-        peak = next(lr for lr in (own.projector_lr if projector else None, own.lr, self.lr) if lr is not None)
-        return {"max_lr": peak, "min_lr": self.min_lr if peak == self.lr else self.min_lr * peak / (self.lr or 1)}
-
-    @staticmethod
-    def unused_by(style: object) -> tuple[str, ...]:
-        """The keys that do nothing under an `lr_decay_style`."""
-        wsd = () if style == "WSD" else (*in_any_unit("lr_wsd_decay"), "lr_wsd_decay_style")
-        return (*wsd, "min_lr", *in_any_unit("lr_decay")) if style == "constant" else wsd
-
-    @model_validator(mode="after")
-    def _check_schedule(self) -> Self:
-        for stem in ("lr_warmup", "lr_decay", "lr_wsd_decay"):
-            self.length(stem)
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower min_lr")
-        if self.lr_decay_style == "WSD" and self.length("lr_wsd_decay") is None:
-            raise ValueError(f"lr_decay_style WSD needs one of {', '.join(in_any_unit('lr_wsd_decay'))}")
-        for name in self.unused_by(self.lr_decay_style):
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"{name} does nothing with lr_decay_style {self.lr_decay_style}. Remove it")
-        return self
-
-
-class Config(_Settings):
+class Config(Section):
     """Everything that describes a run."""
 
     output_dir: Annotated[Path, AfterValidator(Path.expanduser)]

@@ -1,0 +1,86 @@
+"""The `optimizer` section of a config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from mimotrain.pretrain.config.section import Count, PositiveCount, Section, in_any_unit
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModuleRates(Section):
+    """A module's own peak learning rates. They follow the same schedule, with min_lr in the same proportion."""
+
+    lr: NonNegativeFloat | None = None
+    """For the module, and for its projector unless projector_lr is set. Default: optimizer.lr."""
+    projector_lr: NonNegativeFloat | None = None
+    """For an encoder's projector."""
+
+
+class OptimizerSettings(Section):
+    """AdamW and its learning-rate schedule. Each length takes one unit: steps, samples or tokens."""
+
+    lr: NonNegativeFloat
+    """The peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """The learning rate at the end of the decay."""
+    lr_warmup_iters: Count | None = None
+    """Steps of linear warm-up from zero, which may outlast the run. Default: no warm-up."""
+    lr_warmup_samples: Count | None = None
+    """The warm-up in samples."""
+    lr_warmup_tokens: Count | None = None
+    """The warm-up in tokens."""
+    lr_decay_iters: PositiveCount | None = None
+    """The step at which the decay ends, counted from the start of the run. Default: the last."""
+    lr_decay_samples: PositiveCount | None = None
+    """The end of the decay in samples."""
+    lr_decay_tokens: PositiveCount | None = None
+    """The end of the decay in tokens."""
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
+    """The curve after the warm-up. WSD holds the peak, then decays over a final stretch."""
+    lr_wsd_decay_iters: PositiveCount | None = None
+    """Steps in WSD's final stretch, counted back from the end of the decay."""
+    lr_wsd_decay_samples: PositiveCount | None = None
+    """WSD's final stretch in samples."""
+    lr_wsd_decay_tokens: PositiveCount | None = None
+    """WSD's final stretch in tokens."""
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """The curve of WSD's final stretch."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+    clip_grad: NonNegativeFloat = 1.0
+    """The largest gradient norm, over all modules. 0 turns clipping off."""
+    adam_beta1: Beta = 0.9
+    """Decay of Adam's first moment."""
+    adam_beta2: Beta = 0.999
+    """Decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    modules: dict[str, ModuleRates] = Field(default={})
+    """Rates of their own for some modules: language, or an encoder's name."""
+
+    def lr_range(self, module: str | None, projector: bool = False) -> dict[str, float]:
+        """The peak and final rates of a module or its projector."""
+        own = self.modules.get(module or "", ModuleRates())
+        peak = next(lr for lr in (own.projector_lr if projector else None, own.lr, self.lr) if lr is not None)
+        return {"max_lr": peak, "min_lr": self.min_lr if peak == self.lr else self.min_lr * peak / (self.lr or 1)}
+
+    @staticmethod
+    def unused_by(style: object) -> tuple[str, ...]:
+        """The keys that do nothing under an `lr_decay_style`."""
+        wsd = () if style == "WSD" else (*in_any_unit("lr_wsd_decay"), "lr_wsd_decay_style")
+        return (*wsd, "min_lr", *in_any_unit("lr_decay")) if style == "constant" else wsd
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        for stem in ("lr_warmup", "lr_decay", "lr_wsd_decay"):
+            self.length(stem)
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower min_lr")
+        if self.lr_decay_style == "WSD" and self.length("lr_wsd_decay") is None:
+            raise ValueError(f"lr_decay_style WSD needs one of {', '.join(in_any_unit('lr_wsd_decay'))}")
+        for name in self.unused_by(self.lr_decay_style):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does nothing with lr_decay_style {self.lr_decay_style}. Remove it")
+        return self
