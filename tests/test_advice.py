@@ -12,7 +12,7 @@ from mimotrain.pretrain.advice.job import Job, Layout
 from mimotrain.pretrain.advice.memory import fullest_rank
 from mimotrain.pretrain.cli import main
 from mimotrain.pretrain.config import Plan
-from mimotrain.pretrain.config.hardware import GPUS
+from mimotrain.pretrain.config.hardware import GPUS, gpu_named
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +90,23 @@ def test_a_suggestion_trains_to_the_same_result(capsys, job):
 def test_refusals_name_their_cause(capsys, arguments, cause):
     assert main(["plan", "llava-stage2", "--nproc", "2", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_suggestion_keeps_the_settings_that_it_does_not_choose(capsys):
+    given = ["parallel.overlap_grad_reduce=false", "parallel.distributed_timeout_minutes=2.5"]
+    best = suggested(capsys, "text", *given, "--nproc", 2)[0]
+    settings = load_config("text", [*given, *best["overrides"]]).parallel
+    assert (settings.overlap_grad_reduce, settings.distributed_timeout_minutes) == (False, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_devices_are_known_by_whole_words_of_their_names(name, key):
+    assert gpu_named(name) is GPUS.get(key)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from mimotrain.pretrain.config import ConfigError, Plan, module_shapes, overridd
 
 _USABLE = 0.9
 """Of a GPU's memory. The rest is left to CUDA, NCCL and fragmentation."""
+_NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce"}
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -45,10 +47,10 @@ def suggest(job: Job, count: int = 5) -> list[Suggestion]:
         return list(found.values())
     if least == float("inf") or fitting:
         raise ConfigError(
-            f"no layout of {job.ranks} ranks divides both the model and its batches. Try another --nproc."
+            f"no layout for --nproc {job.ranks} divides both the model and its batches. Try another number."
         )
     raise ConfigError(
-        f"no layout of {job.ranks} ranks fits in {job.gpu.memory_gb:g} GB: the leanest needs {least / 1e9:,.1f} GB "
+        f"no layout for --nproc {job.ranks} fits in {job.gpu.memory_gb:g} GB: the leanest needs {least / 1e9:,.1f} GB "
         f"of the {_USABLE:.0%} that can be used. Add ranks, or lower data.seq_length."
     )
 
@@ -118,8 +120,8 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
         keys |= {f"encoders.{name}.{key}": str(value) for key, value in vars(choice).items() if value != 1}
     # The first one drops the layout that the config has.
     changes = ["parallel={}", *(f"parallel.{key}={value}" for key, value in keys.items())]
-    if "distributed_timeout_minutes" in job.config.parallel.model_fields_set:
-        changes.append(f"parallel.distributed_timeout_minutes={job.config.parallel.distributed_timeout_minutes:g}")
+    kept = job.config.parallel.model_dump(include=_NOT_SUGGESTED, exclude_defaults=True)
+    changes += [f"parallel.{key}={json.dumps(value)}" for key, value in kept.items()]
     return [*changes, f"batch.micro_batch_size={layout.micro_batch_size}"]
 
 

@@ -10,6 +10,10 @@ _BEST_SHARE_OF_PEAK = 0.6
 _SMALL_MATRIX = 256
 """The rows or columns at which a matrix product runs at half of its best rate."""
 _HIDDEN_BY_OVERLAP = 0.5
+_LAUNCH_S = 1.2e-3
+"""The host's time to launch one layer's forward and backward kernels, which no layout divides."""
+_LATENCY_S = 2e-5
+"""Of one collective."""
 
 
 class Speed(NamedTuple):
@@ -43,7 +47,8 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
     exchanges = 8 * row * (tp - 1) / tp / _bandwidth(job, layout, "tp")
     exchanges += 2 * keys * (cp - 1) / _bandwidth(job, layout, "cp")
     exchanges += 4 * settings.moe_router_topk * row / tp * (1 - 1 / layout.ep) / _bandwidth(job, layout, "ep")
-    block = size * job.flops.language(job.sample_tokens, 0) / settings.num_layers / rate + exchanges
+    exchanges += _LATENCY_S * (8 * (tp > 1) + 2 * (cp > 1) + 4 * (layout.ep > 1))
+    block = max(_LAUNCH_S, size * job.flops.language(job.sample_tokens, 0) / settings.num_layers / rate + exchanges)
     body = layers * block * (4 / 3 if layout.recompute else 1)
     body += (layout.pp > 1) * 2 * layout.vpp * row / tp / _bandwidth(job, layout, "pp")
     last = body + size * job.sample_tokens * job.flops.per_target / rate
@@ -58,6 +63,7 @@ def _encoder_round(job: Job, layout: Layout, name: str) -> float:
     flops = job.flops.encoder(name, [settings.positions]) * items
     sent = 4 * passes * settings.used_layers * tokens * settings.hidden_size * job.value_bytes * (1 - 1 / choice.tp)
     seconds = flops / choice.tp / _rate(job, tokens, settings.hidden_size / choice.tp) + sent / job.gpu.node_gbps / 1e9
+    seconds = max(seconds, settings.used_layers * _LAUNCH_S * passes / 2)
     if choice.placement != "shared":
         seconds += 2 * tokens * job.config.model.language.hidden_size * job.value_bytes / _across(job, job.ranks)
     return seconds * (4 / 3 if layout.recompute and not settings.frozen else 1)

@@ -1,5 +1,6 @@
 """GPUs by their data sheets."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -18,7 +19,9 @@ GPUS = {
     "a100-40gb": Gpu(40, 312, 300, 25),
     "a100": Gpu(80, 312, 300, 25),
     "h100-pcie": Gpu(80, 756, 64, 25),
+    "h100-nvl": Gpu(94, 835, 64, 25),
     "h100": Gpu(80, 989, 450, 50),
+    "h200-nvl": Gpu(141, 835, 64, 25),
     "h200": Gpu(141, 989, 450, 50),
     "b200": Gpu(180, 2250, 900, 50),
     "l40s": Gpu(48, 362, 32, 12.5),
@@ -27,4 +30,5 @@ GPUS = {
 
 def gpu_named(name: str) -> Gpu | None:
     """The GPU that a device name such as "NVIDIA A100-SXM4-40GB" stands for."""
-    return next((gpu for key, gpu in GPUS.items() if all(word in name.lower() for word in key.split("-"))), None)
+    words = set(re.split(r"[\s-]+", name.lower()))
+    return next((gpu for key, gpu in GPUS.items() if words.issuperset(key.split("-"))), None)

@@ -32,7 +32,8 @@ def as_json(plan: Plan, ranks_per_node: int | None) -> dict[str, Any]:
 def print_plan(config: Config, plan: Plan, ranks_per_node: int | None) -> None:
     console, grids = Console(markup=False, highlight=False), plan.rank_map.grids
     parallel = config.parallel
-    console.print(f"{plan.rank_map.world_size} ranks in the order {parallel.rank_order}, with {parallel.data_parallel}")
+    ranks = f"{plan.rank_map.world_size} rank{'s' * (plan.rank_map.world_size > 1)}"
+    console.print(f"{ranks} in the order {parallel.rank_order}, with {parallel.data_parallel}")
     for grid in dict.fromkeys(grids.values()):
         console.print(f"\n{' + '.join(name for name in grids if grids[name] == grid)}")
         console.print(_groups_table(grid, ranks_per_node))

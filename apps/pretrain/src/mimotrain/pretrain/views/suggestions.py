@@ -23,16 +23,18 @@ def as_json(suggestions: Sequence[Suggestion]) -> dict[str, Any]:
 
 
 def print_suggestions(job: Job, suggestions: Sequence[Suggestion]) -> None:
-    print(
-        f"Estimates for {job.ranks:,} ranks of {job.gpu.memory_gb:g} GB, {job.ranks_per_node} to a node, and steps of"
-    )
+    print(f"Estimates for {job.ranks:,} x {job.gpu.memory_gb:g} GB, {job.ranks_per_node} GPUs to a node, and steps of")
     print(f"{job.global_batch_size:,} samples of {job.sample_tokens:,} tokens. Time the first few before a long run.")
     for number, each in enumerate(suggestions, 1):
-        parts = ", ".join(f"{part} {size / 1e9:.1f}" for part, size in each.memory._asdict().items())
+        parts = ", ".join(f"{part} {_bytes(size)}" for part, size in each.memory._asdict().items())
         print(f"\n{number}. {_described(job, each.layout)}")
         print(f"   {each.speed.step_s:.3g} s per step, {each.speed.bubble:.0%} pipeline bubble")
-        print(f"   {sum(each.memory) / 1e9:.1f} GB per rank: {parts}")
+        print(f"   {_bytes(sum(each.memory))} per rank: {parts}")
         print(f"   {shlex.join(each.overrides)}")
+
+
+def _bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 def _described(job: Job, layout: Layout) -> str:
