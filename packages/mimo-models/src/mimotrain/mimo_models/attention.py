@@ -54,10 +54,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: A
 
 
 def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
-    if not dropout and (flash := varlen_attention(query.device, query.dtype, query.size(2))):
+    if not dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2))):
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         on_device, longest = bounds_on(bounds, query.device), max(end - start for start, end in pairwise(bounds))
-        return cast(Tensor, flash(query, key, value, on_device, on_device, longest, longest))
+        return cast(Tensor, varlen(query, key, value, on_device, on_device, longest, longest))
     plan = batches_of(bounds, query.device)
     outputs = [
         _attend(q, k, v, dropout, is_causal=True)
@@ -79,7 +79,10 @@ def _attend_across_ranks(
         if start and query.is_cuda:
             # The kernels that apply this mask without building it want as many key heads as query heads.
             past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
-            mask = {"attn_mask": causal_lower_right(end - start, end)}
+            # It is a tensor that allocates the sizes it is made with, though nothing reads them.
+            bias = causal_lower_right(1, 1)
+            bias.seq_len_q, bias.seq_len_kv = end - start, end
+            mask = {"attn_mask": bias}
         elif start:
             mask = {"attn_mask": torch.ones(end - start, end, dtype=torch.bool).tril(start)}
         outputs.append(_attend(queries[None], past[:, :, 0], past[:, :, 1], dropout, **mask)[0])

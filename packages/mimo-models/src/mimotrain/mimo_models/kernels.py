@@ -1,6 +1,7 @@
 """Which kernels a model runs on."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,10 @@ import torch
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLPSubmodules
+from torch import Tensor
+
+_PROBE_LENGTH = 256
+"""Long enough for torch to pick the kernel that real samples get."""
 
 
 @dataclass(frozen=True)
@@ -30,23 +35,34 @@ class Kernels:
 
     def describe(self, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
         layers = f"{'Transformer Engine' if self.transformer_engine else 'torch'} layers{', compiled' * self.compile}"
-        return f"{layers}; {'varlen flash' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
+        return f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
 
 
 @functools.cache
 def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
-    """torch's flash kernel for a whole packed row, if it runs here and gives the plain kernel's result."""
+    """torch's kernel for a whole packed row, if it runs here and gives the plain kernel's result."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
     try:
         from torch.nn.attention.varlen import varlen_attn
 
-        causal = functools.partial(varlen_attn, window_size=(-1, 0))
-        row = torch.arange(8 * head_size, device=device).sin().view(8, 1, head_size).to(dtype)
-        bounds = torch.tensor([0, 4, 8], dtype=torch.int32, device=device)
-        batch = row.view(2, 1, 4, head_size)
-        expected = torch.nn.functional.scaled_dot_product_attention(batch, batch, batch, is_causal=True)
-        found: Any = causal(row, row, row, bounds, bounds, 4, 4)
-        return causal if torch.allclose(found, expected.reshape_as(row), atol=2e-2) else None
+        causal: Any = functools.partial(varlen_attn, window_size=(-1, 0))
+        size = _PROBE_LENGTH
+        row = torch.arange(2 * size * head_size, device=device).sin().view(2 * size, 1, head_size).to(dtype)
+        bounds = torch.tensor([0, size, 2 * size], dtype=torch.int32, device=device)
+
+        def plain(row: Tensor) -> Tensor:
+            batch = row.view(2, 1, size, head_size)
+            return torch.nn.functional.scaled_dot_product_attention(batch, batch, batch, is_causal=True).reshape_as(row)
+
+        found = _output_and_gradient(lambda row: causal(row, row, row, bounds, bounds, size, size), row)
+        return causal if torch.allclose(found, _output_and_gradient(plain, row), rtol=5e-2, atol=0.1) else None
     except (ImportError, RuntimeError, TypeError):  # Its arguments change between versions, and old GPUs lack it.
         return None
+
+
+@torch.enable_grad()
+def _output_and_gradient(attend: Callable[[Tensor], Tensor], row: Tensor) -> Tensor:
+    leaf = row.clone().requires_grad_()
+    output = attend(leaf)
+    return torch.stack([output.detach(), *torch.autograd.grad(output, leaf, row)])

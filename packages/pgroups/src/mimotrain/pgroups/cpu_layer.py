@@ -23,6 +23,8 @@ _NAMES_IN_MODULES: dict[str, dict[str, object]] = {
         "_get_cuda_rng_state": cpu_view.get_rng_state,
         "_set_cuda_rng_state": cpu_view.set_rng_state,
     },
+    # Where Transformer Engine or Apex is installed, it would take their Adam, which needs a GPU.
+    "optimizer": {"USING_PYTORCH_OPTIMIZER": True},
     "distributed.torch_fully_sharded_data_parallel": {"DeviceMesh": cpu_view.CpuDeviceMesh},
 }
 
