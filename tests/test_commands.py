@@ -8,12 +8,14 @@ import shlex
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from harness import TOLERANCE, make_job, metric, train
 
+from mimotrain.pretrain import load_config
 from mimotrain.pretrain.builtin_data import resolve_source
 
 MIMOTRAIN = [sys.executable, "-m", "mimotrain.pretrain"]
@@ -92,6 +94,29 @@ def test_two_launchers_form_one_job_and_save_one_checkpoint(tmp_path):
     assert [(result.returncode, result.stdout.count("step 2/4")) for result in results] == [(0, 1), (0, 0)]
     assert [step.step for step in train(job, output="run").steps] == [3, 4]
     assert metric(tmp_path / "run", "loss") == pytest.approx([step.loss for step in train(job).steps], rel=TOLERANCE)
+
+
+def test_the_slurm_script_starts_torchrun_with_a_deadline(tmp_path):
+    from torch.distributed.run import parse_args
+
+    for name, body in {"scontrol": "printf 'first\\nsecond\\n'", "srun": "printf '%s\\n' \"$@\""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"NODELIST": "first,second", "NUM_NODES": 2, "ID": 7, "END_TIME": int(time.time()) + 3650}
+    slurm = ["env", f"PATH={tmp_path}:{os.defpath}", *(f"SLURM_JOB_{key}={value}" for key, value in job.items())]
+    script = Path(__file__).parent.parent / "tools/train.sbatch"
+    words = run("digits", "output_dir=my run", cwd=tmp_path, command=[*slurm, "bash", script]).stdout.splitlines()
+    launch = parse_args(words[words.index("torchrun") + 1 :])
+    assert (launch.nnodes, launch.rdzv_endpoint) == ("2", "first:20007")
+    _, recipe, *overrides = launch.training_script_args
+    config = load_config(recipe, overrides)
+    assert (config.train.exit_duration_in_mins, config.output_dir.name) == (50, "my run")
+
+
+def test_an_encoder_that_gets_no_media_is_pointed_out(tmp_path):
+    (tmp_path / "alt.jsonl").write_text(json.dumps({"link": "1.html", "text": "A cat on a mat."}))
+    outcome = train(make_job(tmp_path), f"data.train={tmp_path}/alt.jsonl train.train_iters=1")
+    assert "no media for the encoder image" in "\n".join(outcome.summary)
 
 
 def test_a_mistake_in_the_data_is_one_message(tmp_path):

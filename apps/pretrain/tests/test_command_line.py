@@ -32,13 +32,13 @@ except Exception as error:
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
-    [("train --help", 0, "digits, text"), ("train text --nproc 1000", 2, "error: batch.global_batch_size")],
+    [("train --help", 0, "digits, llava-stage1"), ("train text --nproc 1000", 2, "error: batch.global_batch_size")],
 )
 def test_help_and_mistakes_need_no_torch(arguments, status, message):
     program = "import sys; sys.modules['torch'] = None; from mimotrain.pretrain.cli import main; sys.exit(main())"
     result = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
     assert result.returncode == status
-    assert message in result.stdout + result.stderr
+    assert message in " ".join((result.stdout + result.stderr).split())
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,7 @@ def test_overrides_go_anywhere_and_a_mistake_is_one_line(arguments, message, cap
 
 def test_one_of_torchruns_ranks_reports_a_mistake(tmp_path, monkeypatch, capsys):
     for rank in ("1", "0"):
+        (tmp_path / rank).mkdir()
         monkeypatch.setenv("RANK", rank)
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / rank / "error.json"))
         assert main(["train", "text", "seed=x"]) == 2

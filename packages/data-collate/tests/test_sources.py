@@ -146,6 +146,7 @@ FORMS = {
     "typed-path": lambda: messages([{"type": "image", "image": "FILE"}]),
     "typed-url": lambda: messages([{"type": "image_url", "image_url": {"url": "URL"}}]),
     "csv": table,
+    "captions.txt": lambda: table(name="captions.txt"),
     "excel": lambda: table((" IMAGE", "Caption "), "\ufeffsep=;\r\nCaption\r\n\r\n", ";", name="DATA.CSV"),
     "utf-16": lambda: table(separator="\t", encoding="utf-16"),
     "columns": lambda: {"path": table(("File Name", "alt")), "columns": {"image": "file_name", "text": "alt"}},
@@ -289,7 +290,8 @@ def test_a_resumed_blend_loads_what_an_unbroken_one_does(workers):
     blend = [{"path": shard(), "weight": 3}, {"path": parquet(), "weight": 1}, {"synthetic": {"count": 6}, "weight": 1}]
     unbroken, resumed = opened(blend, seq_length=32), opened(blend, seq_length=32, num_workers=workers)
     steps = [resumed.sample_ids(0, consumed, 4) for consumed in (16, 20)]
-    assert seen(resumed, steps) == seen(unbroken, [unbroken.sample_ids(0, 0, 24)])[16:]
+    order = unbroken.sample_ids(0, 0, 24)
+    assert seen(resumed, steps) == seen(unbroken, [order[at : at + 4] for at in range(0, 24, 4)])[16:]
 
 
 def test_ranks_that_start_together_build_one_index(monkeypatch):

@@ -29,7 +29,7 @@ def describe(run: Run) -> RunInfo:
         f"data    {len(run.train.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_pretrained(run), *_origin(run), *run.plan.warnings)
+    notes = (*_pretrained(run), *_origin(run), *_idle_encoders(run), *run.plan.warnings)
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
 
 
@@ -40,6 +40,12 @@ def _pretrained(run: Run) -> Iterator[str]:
     for name, encoder in run.config.model.encoders.items():
         if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
+
+
+def _idle_encoders(run: Run) -> Iterator[str]:
+    for name, placeholders in run.train.corpus.index.placeholders.items():
+        if not placeholders.any():
+            yield f"warning: data.train has no media for the encoder {name}. If it should, check data.columns."
 
 
 def _origin(run: Run) -> Iterator[str]:

@@ -18,6 +18,7 @@ _FORMATS = {
     ".idx": "Megatron",
 }
 _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*".*\b(conversations|messages|caption|text)"\s*:', re.DOTALL)
+_TABLE_START = re.compile(r'(?=.*\b(image|audio)s?\b)(?=.*\b(caption|text)\b)"?\w+"?([,;|\t] ?"?\w+"?)+$', re.I | re.M)
 
 
 def find_files(source: str) -> list[Path]:
@@ -48,7 +49,8 @@ def find_files(source: str) -> list[Path]:
 def format_of(path: Path) -> str:
     """Go by the extension, except that records under another one would train as text, braces and all."""
     found = _FORMATS.get(_suffix(path), "text")
-    return "JSON" if found == "text" and _RECORD_START.match(next(read_chunks(path), "")[:4096]) else found
+    start = next(read_chunks(path), "")[:4096] if found == "text" else ""
+    return "JSON" if _RECORD_START.match(start) else "CSV" if _TABLE_START.match(start) else found
 
 
 def stamp(path: str | Path) -> list[int]:

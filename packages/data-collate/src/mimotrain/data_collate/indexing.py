@@ -88,7 +88,7 @@ class Indexer:
                 before = self._samples
                 self._add_source(source, origins)
                 sizes.append(self._samples - before)
-        self._watch.finish()
+        self._watch.flush()
         manifest = {"parts": self._parts, "sources": sizes, "warnings": self._warnings}
         self._writer.finish(manifest | {"pad_id": self._vocabulary.pad_id})
 

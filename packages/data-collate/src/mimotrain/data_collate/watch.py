@@ -18,25 +18,20 @@ class MediaWatch:
 
     def __init__(self, writer: StoreWriter) -> None:
         self._writer = writer
-        self._folders: dict[str, list[int]] = {}
-        self._pending: dict[str, dict[str, list[int] | None]] = {"stamps": {}, "images": {}}
+        self._pending: dict[str, dict[str, list[int] | None]] = {"stamps": {}, "images": {}, "folders": {}}
 
     def add(self, files: Iterable[tuple[str, Modality]], *, usable: bool) -> None:
         for path, modality in files:
             if usable and modality == "image":
                 self._pending["images"][path] = None
-                if (folder := path.rpartition(os.sep)[0]) not in self._folders:
-                    self._folders[folder] = stamp(folder)
+                if (folder := path.rpartition(os.sep)[0]) not in self._pending["folders"]:
+                    self._pending["folders"][folder] = stamp(folder)
             else:
                 self._pending["stamps"][path] = stamp(path)
         if sum(map(len, self._pending.values())) >= _PATHS_PER_ROW:
-            self._flush()
+            self.flush()
 
-    def finish(self) -> None:
-        self._flush()
-        self._writer.add_json("folders", self._folders)
-
-    def _flush(self) -> None:
+    def flush(self) -> None:
         for column, paths in self._pending.items():
             self._writer.add_json(column, paths)
             paths.clear()

@@ -20,6 +20,8 @@ def run(args: argparse.Namespace) -> int:
     checkpoint, config = open_run(args)
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
+    if args.folder.resolve() == Path.cwd():
+        raise ConfigError("the export would replace the working directory. Name a folder in it.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
 
