@@ -81,3 +81,18 @@ def test_the_console_shows_the_result_and_keeps_data_as_text(terminal):
 
 def test_a_run_that_fails_claims_no_result():
     assert "Held-out" not in shown([step(1), EvalRecord(1, 1.5, 0.25), step(2)])
+
+
+def test_a_damaged_line_does_not_cost_the_steps_after_it(tmp_path):
+    play(hooks(tmp_path), [*map(step, range(1, 5))])
+    path = tmp_path / "metrics.jsonl"
+    first, second, third, _ = path.read_text().splitlines(keepends=True)
+    path.write_text(path.read_text().replace(second, '{"step": 2, "lo\n[]\n'))
+    play(hooks(tmp_path), [], start=3)
+    assert path.read_text() == first + '{"step": 2, "lo\n[]\n' + third
+
+
+@pytest.mark.parametrize("save", [True, False])
+def test_a_stop_promises_a_resume_only_if_the_run_saves(tmp_path, capsys, save):
+    play(hooks(tmp_path, f"checkpoint.save={save}"), [step(1, last=True, stopped_by="SIGTERM")])
+    assert ("resumes" in capsys.readouterr().out) == save

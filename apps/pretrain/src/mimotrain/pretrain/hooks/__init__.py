@@ -17,5 +17,5 @@ def logging_hooks(config: Config) -> list[Hook]:
         MetricsFileHook(config.output_dir / "metrics.jsonl", interval),
         TensorBoardHook(config.output_dir / "tensorboard", interval),
         *([WandbHook(config)] if config.wandb else []),
-        ConsoleHook(config.output_dir, interval),
+        ConsoleHook(config.output_dir, interval, saves=config.checkpoint.save),
     ]

@@ -21,7 +21,8 @@ EXAMPLE_WIDTH = 60
 
 
 class ConsoleHook(Hook):
-    def __init__(self, output_dir: Path, interval: int, console: Console | None = None) -> None:
+    def __init__(self, output_dir: Path, interval: int, console: Console | None = None, saves: bool = True) -> None:
+        self.saves = saves
         self.output_dir = output_dir
         self.interval = interval
         self.console = console or Console()
@@ -77,7 +78,10 @@ class ConsoleHook(Hook):
         elapsed = _clock(time.monotonic() - self._started)
         self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
         if reason := self._recent[-1].stopped_by:
-            self._print(f"Stopped by {reason}. The same command resumes from the newest checkpoint.")
+            resume = "The same command resumes from the newest checkpoint."
+            self._print(
+                f"Stopped by {reason}. {resume if self.saves else 'Nothing was saved: checkpoint.save is false.'}"
+            )
 
     def _pace(self) -> str:
         seconds = fmean(record.step_time_s for record in self._recent)

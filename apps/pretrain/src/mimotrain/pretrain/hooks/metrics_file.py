@@ -22,7 +22,8 @@ class MetricsFileHook(LineHook):
         with self.path.open("r+b") as file:
             end = 0
             for line in file:
-                if not _is_up_to(line, info.progress.step):
+                # A run that was killed leaves half a line. Damage further up must not cost the lines after it.
+                if not line.endswith(b"\n") or _is_after(line, info.progress.step):
                     break
                 end += len(line)
             file.truncate(end)
@@ -33,11 +34,8 @@ class MetricsFileHook(LineHook):
             file.write(json.dumps(finite) + "\n")
 
 
-def _is_up_to(line: bytes, step: int) -> bool:
-    if not line.strip():
-        return True
+def _is_after(line: bytes, step: int) -> bool:
     try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
-    except ValueError:
-        # A run that was killed leaves half a line.
+        return bool(json.loads(line)["step"] > step)
+    except (ValueError, TypeError, KeyError):
         return False
