@@ -110,3 +110,14 @@ def test_a_suggestion_keeps_the_settings_that_it_does_not_choose(capsys):
 )
 def test_devices_are_known_by_whole_words_of_their_names(name, key):
     assert gpu_named(name) is GPUS.get(key)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "wanted"),
+    [
+        ("batch.global_batch_size=8 model.language.num_layers=2", "parallel.encoders.audio.placement=separate"),
+        ("batch.global_batch_size=12 model.language.num_experts=6", "parallel.language.ep=3"),
+    ],
+)
+def test_three_ranks_are_put_to_use(capsys, job, overrides, wanted):
+    assert any(wanted in each["overrides"] for each in suggested(capsys, job, *overrides.split(), "--nproc", 3))

@@ -36,3 +36,10 @@ def test_planning_imports_no_torch():
         "import sys; from mimotrain.pretrain.cli import main; main(['plan', 'text']); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_the_rates_table_names_no_decay_that_the_run_does_not_end(capsys):
+    assert main(["plan", "digits", "optimizer.lr_decay_style=inverse-square-root"]) == 0
+    assert main(["plan", "digits", "optimizer.lr_warmup_iters=1000"]) == 0
+    text = capsys.readouterr().out
+    assert "decay" not in text and "after the run" in text

@@ -52,13 +52,17 @@ def encoder_problems(settings: ParallelSettings, name: str, grid: Grid) -> Itera
         yield f"{key} does not work with parallel.data_parallel {settings.data_parallel}."
 
 
+def tp_problems(shape: ModuleShape, tp: int) -> Iterator[str]:
+    for name, size in shape.split_by_tp.items():
+        if size % tp:
+            yield f"tp {tp} does not divide {name}, which is {size}."
+    if shape.kv_heads and shape.kv_heads % tp and tp % shape.kv_heads:
+        yield f"tp {tp} neither divides num_query_groups, {shape.kv_heads}, nor is a multiple of it."
+
+
 def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
     """`key` is the part of `parallel` that gave the module its grid."""
-    for name, size in shape.split_by_tp.items():
-        if size % grid.tp:
-            yield f"{key}.tp {grid.tp} does not divide {name}, which is {size}."
-    if shape.kv_heads and shape.kv_heads % grid.tp and grid.tp % shape.kv_heads:
-        yield f"{key}.tp {grid.tp} neither divides num_query_groups, {shape.kv_heads}, nor is a multiple of it."
+    yield from (f"{key}.{problem}" for problem in tp_problems(shape, grid.tp))
     if chunks > shape.layers:
         product = f"pp {grid.pp}" + (f" x vpp {chunks // grid.pp}" if chunks > grid.pp else "")
         yield f"{key} has {chunks} stages ({product}), but the module has only {shape.layers} layers."

@@ -51,6 +51,10 @@ class Layout:
     encoders: dict[str, EncoderChoice]
     """Those that do not share the language model's layout."""
 
+    def splits(self) -> dict[str, int]:
+        """The language model's axes that are above 1, other than dp."""
+        return {axis: size for axis in ("tp", "cp", "ep", "pp", "vpp") if (size := getattr(self, axis)) > 1}
+
     def micro_batches(self, job: Job) -> int:
         return job.global_batch_size // (self.dp * self.micro_batch_size)
 

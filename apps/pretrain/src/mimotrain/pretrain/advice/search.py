@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mimotrain.batchsize import BatchSchedule, BatchSizeError
 from mimotrain.pgroups import LayoutError, ModuleShape
+from mimotrain.pgroups.rules import tp_problems
 from mimotrain.pgroups.settings import DEFAULT_ORDER, DP_LAST_ORDER
 from mimotrain.pretrain.advice.job import EncoderChoice, Job, Layout
 from mimotrain.pretrain.advice.memory import Memory, fullest_rank
@@ -17,7 +18,7 @@ from mimotrain.pretrain.config import ConfigError, Plan, module_shapes, overridd
 _USABLE = 0.9
 """Of a GPU's memory. The rest is left to CUDA, NCCL and fragmentation."""
 _NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce"}
-_POWERS = (1, 2, 4, 8, 16, 32, 64)
+_POWERS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ def suggest(job: Job, count: int = 5) -> list[Suggestion]:
         return list(found.values())
     if least == float("inf") or fitting:
         raise ConfigError(
-            f"no layout for --nproc {job.ranks} divides both the model and its batches. Try another number."
+            f"of the layouts that are searched, none for --nproc {job.ranks} divides both the model and its batches. "
+            "Try another number, or `plan` without --suggest."
         )
     raise ConfigError(
-        f"no layout for --nproc {job.ranks} fits in {job.gpu.memory_gb:g} GB: the leanest needs {least / 1e9:,.1f} GB "
+        f"no layout for --nproc {job.ranks} fits in {job.gpu.memory_gb:g} GB: the leanest needs {least / 1e9:,.4g} GB "
         f"of the {_USABLE:.0%} that can be used. Add ranks, or lower data.seq_length."
     )
 
@@ -59,13 +61,15 @@ def _layouts(job: Job) -> Iterator[Layout]:
     shapes, shares = module_shapes(job.config.model), functools.cache(functools.partial(_shares_batches, job))
     language = shapes.pop("language")
     replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and shares(dp, 1)]
-    for tp, cp, pp, dp in itertools.product(_tps(job, language), _POWERS[:5], range(1, language.layers + 1), replicas):
+    for tp, cp, pp, dp in itertools.product(_tps(job, language), _POWERS, range(1, language.layers + 1), replicas):
         spare = job.ranks - tp * cp * pp * dp
-        if not 0 <= spare <= (job.ranks // 2 if shapes else 0) or (cp > 1 and job.sample_tokens < 1024 * cp):
+        if not 0 <= spare <= (max(job.ranks // 2, len(shapes)) if shapes else 0) or (
+            cp > 1 and job.sample_tokens < 1024 * cp
+        ):
             continue
-        eps = [ep for ep in _POWERS if ep == 1 or (language.experts and language.experts % ep == dp * cp % ep == 0)]
+        eps = [ep for ep in range(1, (language.experts or 1) + 1) if language.experts % ep == dp * cp % ep == 0]
         vpps = [v for v in _POWERS[:3] if v == 1 or (pp > 1 and not spare and language.layers % (pp * v) == 0)]
-        sizes = [size for size in _POWERS[:5] if shares(dp, size)]
+        sizes = [size for size in _POWERS if shares(dp, size)]
         for encoders, ep, vpp, size, recompute in itertools.product(
             _placements(job, shapes, tp, spare), eps, vpps, sizes, (False, True)
         ):
@@ -78,7 +82,7 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
     """All encoders are placed alike. Separate ones share the `spare` ranks by their FLOPs."""
     if not spare and all(tp in _tps(job, shape) for shape in shapes.values()):
         yield {}
-    if not shapes or 0 < spare < len(shapes):
+    if not shapes or job.ranks == 1 or 0 < spare < len(shapes):
         return
     ranks = dict.fromkeys(shapes, 1 if spare else job.ranks)
     for _ in range(spare - len(shapes)):
@@ -90,12 +94,7 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
 
 
 def _tps(job: Job, shape: ModuleShape) -> list[int]:
-    return [
-        tp
-        for tp in range(1, min(job.ranks, job.ranks_per_node) + 1)
-        if not any(size % tp for size in shape.split_by_tp.values())
-        and not (shape.kv_heads and shape.kv_heads % tp and tp % shape.kv_heads)
-    ]
+    return [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if not any(tp_problems(shape, tp))]
 
 
 def _shares_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
@@ -110,8 +109,7 @@ def _shares_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
 
 
 def _overrides(job: Job, layout: Layout) -> list[str]:
-    sizes = {axis: size for axis in ("tp", "cp", "ep", "pp", "vpp") if (size := getattr(layout, axis)) > 1}
-    keys = {f"language.{axis}": str(size) for axis, size in sizes.items()}
+    keys = {f"language.{axis}": str(size) for axis, size in layout.splits().items()}
     keys |= {"language.sequence_parallel": "true"} if layout.tp > 1 else {}
     keys |= {"order": layout.order} if layout.order != DEFAULT_ORDER else {}
     keys |= {"recompute_granularity": "full"} if layout.recompute else {}

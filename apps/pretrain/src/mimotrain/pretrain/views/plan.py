@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from mimotrain.pgroups import Grid
+from mimotrain.pgroups.settings import AXES
 from mimotrain.pretrain.config import Config, Plan
 
-_AXES = ("tp", "cp", "ep", "dp", "pp")
 _MOST_RANKS = 64
 _MOST_PHASES = 20
 
@@ -20,11 +20,11 @@ def as_json(plan: Plan, ranks_per_node: int | None) -> dict[str, Any]:
     result = {
         "train_iters": plan.horizon.train_iters,
         "batch_sizes": _batch_sizes(plan),
-        "groups": {name: {axis: grid.groups(axis) for axis in _AXES} for name, grid in grids.items()},
+        "groups": {name: {axis: grid.groups(axis) for axis in AXES} for name, grid in grids.items()},
     }
     if ranks_per_node:
         result["crossing_nodes"] = {
-            name: [axis for axis in _AXES if _crossing(grid, axis, ranks_per_node)] for name, grid in grids.items()
+            name: [axis for axis in AXES if _crossing(grid, axis, ranks_per_node)] for name, grid in grids.items()
         }
     return result
 
@@ -69,17 +69,24 @@ def _rates_table(config: Config, plan: Plan) -> Table:
     points = [(horizon.warmup_samples, f"reaches its peak of {optimizer.lr:g}")]
     if horizon.wsd_decay_samples:
         points.append((horizon.decay_samples - horizon.wsd_decay_samples, "starts to decay"))
-    if optimizer.lr_decay_style != "constant":
+    if optimizer.lr_decay_style == "inverse-square-root":
+        if horizon.decay_samples < horizon.train_samples:
+            points.append((horizon.decay_samples, f"drops from its inverse-square-root decay to {optimizer.min_lr:g}"))
+    elif optimizer.lr_decay_style != "constant" and horizon.warmup_samples < horizon.train_samples:
         points.append((horizon.decay_samples, f"ends its {optimizer.lr_decay_style} decay at {optimizer.min_lr:g}"))
     result = table("after step", "after samples", "the learning rate")
     for samples, what in points:
-        result.add_row(f"{plan.schedule.steps_to(samples):,}", f"{samples:,}", what)
+        result.add_row(
+            f"{plan.schedule.steps_to(samples):,}",
+            f"{samples:,}",
+            what + ", after the run has ended" * (samples > horizon.train_samples),
+        )
     return result
 
 
 def _groups_table(grid: Grid, ranks_per_node: int | None) -> Table:
     result = table("axis", "size", "first group", *(["groups that cross a node"] if ranks_per_node else []))
-    for axis in _AXES:
+    for axis in AXES:
         groups = grid.groups(axis)
         crossing = [f"{_crossing(grid, axis, ranks_per_node)} of {len(groups)}"] if ranks_per_node else []
         result.add_row(axis, str(len(groups[0])), _listed(groups[0]), *crossing)
@@ -87,11 +94,11 @@ def _groups_table(grid: Grid, ranks_per_node: int | None) -> Table:
 
 
 def _ranks_table(grid: Grid, ranks_per_node: int | None) -> Table:
-    result = table("rank", *(["node"] if ranks_per_node else []), *_AXES)
+    result = table("rank", *(["node"] if ranks_per_node else []), *AXES)
     for rank in grid.ranks[:_MOST_RANKS]:
         place = grid.coordinates(rank)
         node = [rank // ranks_per_node] if ranks_per_node else []
-        result.add_row(*map(str, [rank, *node, *(place[axis] for axis in _AXES)]))
+        result.add_row(*map(str, [rank, *node, *(place[axis] for axis in AXES)]))
     if len(grid.ranks) > _MOST_RANKS:
         result.caption = f"--json lists the other {len(grid.ranks) - _MOST_RANKS:,} ranks"
     return result

@@ -34,12 +34,11 @@ def print_suggestions(job: Job, suggestions: Sequence[Suggestion]) -> None:
 
 
 def _bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _described(job: Job, layout: Layout) -> str:
-    axes = [axis for axis in ("tp", "cp", "ep", "pp", "vpp") if getattr(layout, axis) > 1]
-    modules = [f"language {' '.join(f'{axis} {getattr(layout, axis)}' for axis in (*axes, 'dp'))}"]
+    modules = [f"language {''.join(f'{axis} {size} ' for axis, size in layout.splits().items())}dp {layout.dp}"]
     for name in job.config.model.encoders:
         own = layout.encoders.get(name)
         modules.append(f"{name} {own.placement} tp {own.tp} dp {own.dp}" if own else f"{name} on its first stage")
