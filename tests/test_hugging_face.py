@@ -205,6 +205,13 @@ def test_a_model_from_scratch_is_exported_without_its_padding(tmp_path, model):
     assert json.loads((tmp_path / "out/config.json").read_text())["text_config"]["vocab_size"] == 263
     status, output = command("eval", tmp_path / "run", *parallel("pp=2; image separate").split(), nproc=1)
     assert status == 2 and "--nproc 3" in output
+    for name, *arguments, override in [
+        ("eval", "data.train=other.json"),
+        ("generate", "--prompt=A", "parallel.language.tp=2"),
+        ("export", tmp_path / "half", "precision=bf16"),
+    ]:
+        status, output = command(name, tmp_path / "run", *arguments, override)
+        assert status == 2 and f"does nothing in {name}" in output
 
 
 def test_modules_without_a_common_class_are_exported_one_by_one(tmp_path):

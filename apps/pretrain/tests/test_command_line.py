@@ -48,6 +48,9 @@ def test_help_and_mistakes_need_no_torch(arguments, status, message):
         ("--seed=1 text --nproc=2 seed=x", "seed is 'x'"),
         ("text --nproc 2 --optimiser.lr=1", "Did you mean optimizer?"),
         ("text --nproc 2 sed=1", "Did you mean seed?"),
+        ("text data.split=98,2,0", "data.train.split or data.valid.split? Megatron-LM's --split is data.valid"),
+        ("text --nproc_per_node 2", "--help lists the command's options"),
+        ("digits model.encoders.image.frozen=true model.encoders.image.hidden_dropout=0.1", "runs without dropout"),
         ("text --optimizer.lr 1", "'--optimizer.lr' is not an override"),
     ],
 )

@@ -53,6 +53,12 @@ class TransformerSettings(_Settings):
 
         return (reading.encoder_values if "projector" in cls.model_fields else reading.language_values)(source) | values
 
+    @model_validator(mode="after")
+    def _check_dropout(self) -> Self:
+        if self.frozen and (self.hidden_dropout or self.attention_dropout):
+            raise ValueError("a frozen module runs without dropout. Remove hidden_dropout and attention_dropout")
+        return self
+
     @property
     def derived(self) -> dict[str, Any]:
         """The values that keys with a default of None stand for."""

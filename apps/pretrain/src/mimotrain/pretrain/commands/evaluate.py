@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_run(args)
+    checkpoint, config = open_run(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision")
     if not config.data.valid:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
     RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))

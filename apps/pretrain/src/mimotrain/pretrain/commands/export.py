@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_run(args)
+    checkpoint, config = open_run(args, r"data\.seq_length")
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
     if args.folder.resolve() == Path.cwd():

@@ -6,7 +6,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from mimotrain.pretrain.config.megatron_names import our_key
+from mimotrain.pretrain.config.megatron_names import KEPT, megatron_hint
 
 type Key = tuple[str, ...]
 
@@ -23,7 +23,7 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
 
 
 def explain(error: ValidationError, schema: type[BaseModel], values: Mapping[str, Any]) -> ConfigError:
-    known = list(_keys(schema, values))
+    known = list(dict.fromkeys(_keys(schema, values)))
     problems = error.errors()
     # A misspelt key also makes the real one missing, which would bury the cause.
     problems = [problem for problem in problems if problem["type"] == "extra_forbidden"] or problems
@@ -71,13 +71,12 @@ def _suggest_sibling(key: Key, known: list[Key]) -> str:
 
 def _unknown(key: Key, known: list[Key]) -> str:
     dotted = ".".join(key)
-    if elsewhere := [".".join(other) for other in known if other[-1] == key[-1]]:
-        hint = f" Did you mean {' or '.join(elsewhere)}?"
-    elif ours := our_key(key[-1]):
-        hint = f" Megatron-LM's --{key[-1].replace('_', '-')} is {ours}."
-    elif "." in key[-1]:
+    elsewhere, hint = [".".join(other) for other in known if other[-1] == key[-1]], megatron_hint(key[-1])
+    if elsewhere:
+        hint = f" Did you mean {' or '.join(elsewhere)}?{hint * (key[-1] not in KEPT)}"
+    elif not hint and "." in key[-1]:
         hint = " In a file, write each part of a dotted key as a nested section."
-    else:
+    elif not hint:
         hint = _suggest_sibling(key, known)
     if not hint and (siblings := _siblings(key, known)):
         hint = f" The keys here are {', '.join(siblings)}."
@@ -89,6 +88,8 @@ def _incomplete(section: Key, names: list[str], known: list[Key]) -> str:
         return f"the config lacks {', '.join(names)}."
     # Encoders' names are free, so a misspelt one reads as a new encoder with most of its keys missing.
     hint = _suggest_sibling(section, known) if section[-2:-1] == ("encoders",) else ""
+    if "placement" in names:
+        hint += " Choose colocated or separate."
     return f"{'.'.join(section)} lacks {', '.join(names)}.{hint}"
 
 

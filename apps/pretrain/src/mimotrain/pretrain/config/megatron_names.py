@@ -33,6 +33,10 @@ RENAMED = {
     "use_megatron_fsdp": "parallel.data_parallel=megatron_fsdp",
     "recompute_activations": "parallel.recompute_granularity=selective",
     "bf16": "precision=bf16",
+    "fp16": "precision=bf16, as there is no fp16",
+    "swiglu": "model.language.architecture, all of which use SwiGLU",
+    "normalization": "model.language.architecture, all of which use RMSNorm",
+    "position_embedding_type": "model.language.architecture, all of which use RoPE",
     "norm_epsilon": "model.language.layernorm_epsilon",
     "group_query_attention": "model.language.num_query_groups",
     "untie_embeddings_and_output_weights": "model.language.share_embeddings_and_output_weights=false",
@@ -46,6 +50,8 @@ RENAMED = {
     "data_path": "data.train",
     "train_data_path": "data.train",
     "valid_data_path": "data.valid",
+    "split": "data.valid, which names the held-out data itself",
+    "eval_iters": "data.valid, all of which is evaluated",
     "data_cache_path": "data.cache_dir",
     "mock_data": "data.train={synthetic: {}}",
     "lr_warmup_fraction": "optimizer.lr_warmup_iters, which counts steps",
@@ -62,6 +68,8 @@ RENAMED = {
 KEPT = {name: f"{section}{name}" for section, names in _SAME_NAME.items() for name in names.split()}
 
 
-def our_key(name: str) -> str | None:
-    """For a flag written with hyphens or underscores."""
-    return (KEPT | RENAMED).get(name.lstrip("-").replace("-", "_").lower())
+def megatron_hint(name: str) -> str:
+    """A sentence on a flag written with hyphens or underscores, or nothing if it is not Megatron-LM's."""
+    flag = name.lstrip("-").replace("-", "_").lower()
+    ours = (KEPT | RENAMED).get(flag)
+    return f" Megatron-LM's --{flag.replace('_', '-')} is {ours}{'=VALUE' * (ours == flag)}." if ours else ""

@@ -38,7 +38,8 @@ class OptimizerSettings(Section):
     lr_decay_tokens: PositiveCount | None = None
     """The end of the decay in tokens."""
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
-    """The curve after the warm-up. WSD holds the peak, then decays over a final stretch."""
+    """The curve after the warm-up. WSD holds the peak, then decays over a final stretch. Past the decay's end, every
+    curve but constant gives min_lr."""
     lr_wsd_decay_iters: PositiveCount | None = None
     """Steps in WSD's final stretch, counted back from the end of the decay."""
     lr_wsd_decay_samples: PositiveCount | None = None

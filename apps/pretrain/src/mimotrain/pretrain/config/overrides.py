@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from mimotrain.mimo_models.settings import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
-from mimotrain.pretrain.config.megatron_names import our_key
+from mimotrain.pretrain.config.megatron_names import megatron_hint
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import in_any_unit
 
@@ -26,7 +26,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
         if not equals or not all(key.split(".")):
-            hint = f" Megatron-LM's --{key} is {ours}." if (ours := our_key(key)) else ""
+            hint = megatron_hint(key) or " --help lists the command's options." * argument.startswith("-")
             raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.{hint}")
         overrides.pop(key, None)
         # Only these need a parser. Other text is taken whole, so that a path may hold `#`, `*` or `: `.
@@ -63,6 +63,8 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
         if name == "from_pretrained" and overrides[key]:
             for section in ("model.language", "model.encoders.image") if module == "model" else (module,):
                 yield from (f"{section}.{name}" for name in _FROM_THE_MODEL)
+        if name == "frozen" and str(overrides[key]).lower() == "true":
+            yield from (f"{module}.hidden_dropout", f"{module}.attention_dropout")
     if style := overrides.get("optimizer.lr_decay_style"):
         yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
     # A recipe's held-out part says nothing about a model trained on other data.
