@@ -61,6 +61,12 @@ def collect(folder: Path) -> list[Failure]:
     return [Failure(**json.loads(path.read_text())) for path in folder.glob("*.json")]
 
 
+def torchrun_folder() -> Path | None:
+    """torchrun gives each rank a folder inside this one, which the machine's ranks share for this attempt."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    return Path(error_file).parent.parent if error_file else None
+
+
 def _describe(error: Exception) -> Failure:
     if isinstance(error, _EXPLAINED):
         text = "error: " + "\n       ".join(map(printable, str(error).split("\n")))
@@ -75,12 +81,10 @@ def _describe(error: Exception) -> Failure:
 
 def _first_to_report() -> bool:
     """Every rank meets the same mistake. Waiting for rank 0 would lose it when torchrun stops rank 0 first."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if not error_file:
+    if not (folder := torchrun_folder()):
         return os.environ.get("RANK", "0") == "0"
     try:
-        # torchrun gives each rank a folder inside one that the machine's ranks share for this attempt.
-        (Path(error_file).parent.parent / "mistake-reported").touch(exist_ok=False)
+        (folder / "mistake-reported").touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True
@@ -88,7 +92,7 @@ def _first_to_report() -> bool:
 
 def _tell_torchrun(error: Exception) -> None:
     """torchrun ends its output with the first traceback that a rank recorded."""
-    if os.environ.get("TORCHELASTIC_ERROR_FILE") and not _LOST_PEER.search(str(error)):
+    if torchrun_folder() and not _LOST_PEER.search(str(error)):
         from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
         get_error_handler().record_exception(error)

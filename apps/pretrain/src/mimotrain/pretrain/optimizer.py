@@ -43,7 +43,7 @@ class Optimizer:
             for parameter in part.get_parameters()
         }
         groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
-        self.fused = "fsdp" not in config.parallel.data_parallel  # torch's fused Adam takes plain tensors.
+        self.fused = not config.parallel.uses_fsdp  # torch's fused Adam takes plain tensors.
         for adam in self._adams.values():
             for group in adam.param_groups if self.fused and isinstance(adam, torch.optim.Adam) else ():
                 group["fused"] = True

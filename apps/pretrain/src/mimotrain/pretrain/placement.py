@@ -48,7 +48,7 @@ class Seat:
         settings, works = self.config.performance, Kernels.has_transformer_engine(self.world.device)
         if settings.transformer_engine and not works:
             raise ConfigError("performance.transformer_engine needs a GPU, and the extra mimotrain[te].")
-        wanted = settings.transformer_engine is not False and "fsdp" not in self.config.parallel.data_parallel
+        wanted = settings.transformer_engine is not False and not self.config.parallel.uses_fsdp
         return Kernels(transformer_engine=works and wanted, compile=settings.compile)
 
     def share(self) -> Share:
@@ -76,7 +76,7 @@ class Seat:
                 sequence_parallel=parallel.language.sequence_parallel,
                 split_encoder=name in parallel.encoders,
                 recompute=parallel.recompute_granularity,
-                empty="fsdp" in parallel.data_parallel,
+                empty=parallel.uses_fsdp,
                 kernels=self.kernels,
                 feature_cache=self.config.performance.feature_cache,
             )

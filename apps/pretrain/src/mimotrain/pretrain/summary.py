@@ -52,8 +52,7 @@ def _origin(run: Run) -> Iterator[str]:
     origin = run.origin
     if not origin.checkpoint:
         return
-    for folder, fault in origin.checkpoint.passed_over.items():
-        yield f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it."
+    yield from origin.checkpoint.warnings
     if not origin.resumed:
         yield f"weights {', '.join(origin.modules)} from {origin.checkpoint.path}"
     elif run.progress.step == run.plan.horizon.train_iters:

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from mimotrain.pretrain.failures import FOLDER_VARIABLE
+from mimotrain.pretrain.failures import FOLDER_VARIABLE, torchrun_folder
 
 _GRACE_S = 2
 """Time for a rank that fails by itself to report why."""
@@ -22,8 +22,7 @@ def _folder() -> Path | None:
     """One that this machine's ranks share: that of `--nproc`, or torchrun's for this attempt."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         return Path(folder)
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    return Path(error_file).parent.parent if error_file else None
+    return torchrun_folder()
 
 
 def _watch(folder: Path, launcher: int) -> None:

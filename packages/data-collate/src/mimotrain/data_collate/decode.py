@@ -27,6 +27,10 @@ def read_item(item: MediaItem, encoder: MediaEncoder, settings: DataSettings) ->
     return read_image(item.file.opened(), settings.max_image_pixels)
 
 
+def unreadable(corpus: Samples, sample_id: int, item: MediaItem, error: Exception) -> str:
+    return f"{corpus.name_of(sample_id)}: {corpus.encoders[item.encoder].modality} {item.path} cannot be read: {error}"
+
+
 def decode_media(
     corpus: Samples, sample_ids: Sequence[int], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
@@ -54,8 +58,7 @@ def decode_items(
                 last = wanted, read_item(item, encoder, corpus.settings)
             tensors = encoder.prepare(last[1])
         except Exception as error:  # Decoders raise many types for a damaged file.
-            cause = f"{encoder.modality} {item.path} cannot be read: {error}"
-            failed.setdefault(sample_id, f"{corpus.name_of(sample_id)}: {cause}")
+            failed.setdefault(sample_id, unreadable(corpus, sample_id, item, error))
             # If the fault is in `prepare` and not in the file, it is raised here.
             blank = np.zeros(item.size, dtype=np.float32) if rate else Image.new("RGB", _BLANK_SIZE, "white")
             tensors = encoder.prepare(blank)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import batched
 
 from .corpus import Corpus
-from .decode import read_item
+from .decode import read_item, unreadable
 
 _SAMPLES_AT_ONCE = 256
 _MOST_THREADS = 8
@@ -23,7 +23,7 @@ def survey(corpus: Corpus) -> Iterator[str | None]:
             try:
                 encoder.prepare(read_item(item, encoder, corpus.settings))
             except Exception as error:  # Decoders raise many types for a damaged file.
-                return f"{corpus.name_of(sample_id)}: {encoder.modality} {item.path} cannot be read: {error}"
+                return unreadable(corpus, sample_id, item, error)
         return None
 
     # Threads are enough, because the decoders release the interpreter's lock.

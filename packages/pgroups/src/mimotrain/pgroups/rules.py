@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from .grid import Grid
 from .settings import AXES, ParallelSettings
 
-_FSDPS = ("torch_fsdp2", "megatron_fsdp")
-
 
 @dataclass(frozen=True)
 class ModuleShape:
@@ -48,7 +46,7 @@ def encoder_problems(settings: ParallelSettings, name: str, grid: Grid) -> Itera
             yield f"{key} is colocated, but {sizes} does not fill the language model's {ranks} ranks."
     elif settings.language.vpp > 1:
         yield f"{key} is separate, which does not work with parallel.language.vpp {settings.language.vpp}."
-    if settings.data_parallel in _FSDPS:
+    if settings.uses_fsdp:
         yield f"{key} does not work with parallel.data_parallel {settings.data_parallel}."
 
 
@@ -97,9 +95,9 @@ def order_problems(grid: Grid) -> Iterator[str]:
 
 def wrapper_problems(settings: ParallelSettings, grid: Grid) -> Iterator[str]:
     wrapper, instances, replicas = settings.data_parallel, grid.optimizer_instances, grid.dp * grid.cp
-    if wrapper in _FSDPS and grid.pp > 1:
+    if settings.uses_fsdp and grid.pp > 1:
         yield f"parallel.data_parallel {wrapper} does not work with parallel.language.pp {grid.pp}."
-    if wrapper in _FSDPS and not settings.overlap_grad_reduce:
+    if settings.uses_fsdp and not settings.overlap_grad_reduce:
         yield f"parallel.overlap_grad_reduce cannot be turned off under parallel.data_parallel {wrapper}."
     if wrapper == "torch_fsdp2" and grid.ep > 1:
         yield f"parallel.data_parallel torch_fsdp2 does not work with parallel.language.ep {grid.ep}."

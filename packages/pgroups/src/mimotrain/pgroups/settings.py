@@ -79,6 +79,10 @@ class ParallelSettings(_Settings):
     def rank_order(self) -> str:
         return DP_LAST_ORDER if self.use_tp_pp_dp_mapping else self.order
 
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.data_parallel in ("torch_fsdp2", "megatron_fsdp")
+
     @field_validator("order")
     @classmethod
     def _check_order(cls, order: str) -> str:

@@ -20,6 +20,13 @@ class Checkpoint:
     passed_over: dict[Path, str]
     """The newer checkpoints that are damaged, each with its fault."""
 
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it."
+            for folder, fault in self.passed_over.items()
+        ]
+
 
 type ContentCheck = Callable[[Manifest, Path], list[str]]
 """Names the files whose content has changed."""

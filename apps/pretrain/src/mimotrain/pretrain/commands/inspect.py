@@ -14,12 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
 
-    from mimotrain.data_collate import DataError, load_tokenizer
+    from mimotrain.data_collate import DataError
     from mimotrain.pretrain.feed import open_source
-    from mimotrain.pretrain.inputs import media_encoders
+    from mimotrain.pretrain.inputs import media_encoders, tokenizer_of
     from mimotrain.pretrain.views import inspect as view
 
-    tokenizer, encoders = load_tokenizer(config.tokenizer, config.data.chat_template), media_encoders(config)
+    tokenizer, encoders = tokenizer_of(config), media_encoders(config)
     stops = []
     for key, source in (("data.train", config.data.train), ("data.valid", config.data.valid)):
         if not source:

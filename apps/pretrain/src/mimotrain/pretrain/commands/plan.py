@@ -66,9 +66,9 @@ def _job(config: Config, args: argparse.Namespace) -> Job:
     if (args.sample_tokens or 0) > length:
         raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {length}.")
     if not vocab_size:
-        from mimotrain.data_collate import load_tokenizer
+        from mimotrain.pretrain.inputs import tokenizer_of
 
-        vocab_size = len(load_tokenizer(config.tokenizer, config.data.chat_template))
+        vocab_size = len(tokenizer_of(config))
     description = ModelDescription.of(config.model, tokenizer_size=vocab_size, seq_length=length)
     given = {name: getattr(args, name) for name in _FIGURES if getattr(args, name)}
     gpu: Gpu = dataclasses.replace(GPUS[args.gpu or "h100"], **given)

@@ -20,8 +20,8 @@ def open_run(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoint, Con
     `uses` is a pattern for the start of the keys that the command reads, besides the places of pretrained files.
     """
     checkpoint = store.named(args.run, "RUN", Manifest.altered_files)
-    for folder, fault in checkpoint.passed_over.items():
-        print(f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it.", file=sys.stderr)
+    for warning in checkpoint.warnings:
+        print(warning, file=sys.stderr)
     stored = overridden(checkpoint.manifest.config, ["parallel=null", "train.eval_interval=null"])
     config = overridden(stored, args.overrides)
     for key in differences(stored, config):

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
     parallel = config.parallel
     tp = max([parallel.language.tp, *(encoder.tp for encoder in parallel.encoders.values())])
-    if tp > 1 and "fsdp" not in parallel.data_parallel:
+    if tp > 1 and not parallel.uses_fsdp:
         # megatron-core overlaps tensor-parallel exchanges only if kernels start in order. FSDP needs them not to.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 

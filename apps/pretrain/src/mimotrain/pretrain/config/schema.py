@@ -165,8 +165,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_performance(self) -> Self:
-        settings, sharded = self.performance, "fsdp" in self.parallel.data_parallel
-        if sharded and (settings.feature_cache or settings.transformer_engine):
+        settings = self.performance
+        if self.parallel.uses_fsdp and (settings.feature_cache or settings.transformer_engine):
             key = "feature_cache" if settings.feature_cache else "transformer_engine"
             raise ValueError(f"performance.{key} does not work with FSDP. Use distributed_optimizer")
         if settings.feature_cache:

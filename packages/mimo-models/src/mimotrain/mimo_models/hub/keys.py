@@ -1,7 +1,14 @@
-"""Our logical parameter names as the keys of transformers' checkpoints and models."""
+"""Our names for parameters and sizes as the keys of transformers' checkpoints, models and configs."""
 
 import re
 from collections.abc import Collection
+
+SIZES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "ffn_hidden_size": "intermediate_size",
+}
 
 _ATTENTION = {r"attention\.(q|k)(?:uery|ey)_norm": r"self_attn.\1_norm", r"attention\.(q|k|v)\w+": r"self_attn.\1_proj"}
 _ENCODER = {**_ATTENTION, r"attention\.output": "self_attn.out_proj"}

@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 from ..settings import Activation, Architecture, EncoderSettings, LanguageSettings, ModelError, RopeScaling
 from .files import read_config
+from .keys import SIZES
 
 _VISION = {"clip_vision_model": "clip", "siglip_vision_model": "siglip"}
 
@@ -86,12 +87,7 @@ def check_against_source(name: str, settings: LanguageSettings | EncoderSettings
 
 
 def _sizes(config: Any) -> dict[str, int]:
-    return {
-        "num_layers": config.num_hidden_layers,
-        "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
-        "ffn_hidden_size": config.intermediate_size,
-    }
+    return {ours: getattr(config, theirs) for ours, theirs in SIZES.items()}
 
 
 def _require(source: str, option: str, value: Any, implemented: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from ..settings import EncoderSettings, LanguageSettings, TransformerSettings
+from .keys import SIZES
 
 
 def language_config(settings: LanguageSettings, **more: Any) -> Any:
@@ -53,9 +54,5 @@ def encoder_config(settings: EncoderSettings) -> Any:
 
 
 def _sizes(settings: TransformerSettings) -> dict[str, int]:
-    return {
-        "num_hidden_layers": settings.num_layers,
-        "hidden_size": settings.hidden_size,
-        "num_attention_heads": settings.num_attention_heads,
-        "intermediate_size": settings.ffn_size,
-    }
+    values = dict(settings) | settings.derived
+    return {theirs: values[ours] for ours, theirs in SIZES.items()}
