@@ -1,5 +1,7 @@
 """Every homogeneous layout gives one process's numbers, on samples of uneven length with ragged images."""
 
+from functools import partial
+
 import pytest
 import torch
 from communication import Recorder
@@ -166,3 +168,14 @@ def test_megatron_fsdp_gathers_on_the_all_gather_groups(job):
     for gathers, reductions, separate in run_ranks(gathers_and_reductions, 2, config):
         assert gathers == separate and len(separate) == 2
         assert reductions and reductions.isdisjoint(separate)
+
+
+def doubling(in_place, batches, model):
+    output, loss_function = default_forward_step(batches, model)
+    return output.mul_(2) if in_place else output * 2, loss_function
+
+
+def test_a_forward_step_may_edit_the_losses_in_place_under_fsdp2(job):
+    short = "train.train_iters=2 batch.micro_batch_size=4"
+    edited = train(job, f"{short} {parallel('fsdp2')}", 2, partial(doubling, True))
+    assert_same(edited, train(job, short, 1, partial(doubling, False)))

@@ -130,7 +130,8 @@ class LanguageModel(HybridModel):
         def in_row(values: Tensor) -> Tensor:
             row = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
             # Each rank fills in its own tokens, and gets the gradient of those alone.
-            return reduce_from_tensor_model_parallel_region(row, group=cp).unsqueeze(0)
+            row = reduce_from_tensor_model_parallel_region(row, group=cp)
+            return row.unsqueeze(0).clone()  # A forward step could not edit a view in place.
 
         if labels is None:
             return in_row(head.logits(hidden))
