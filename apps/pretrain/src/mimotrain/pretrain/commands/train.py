@@ -1,6 +1,8 @@
 """Train a model, or resume its run."""
 
 import argparse
+import atexit
+import gc
 import os
 
 from mimotrain.pretrain.checkpoints.origin import Origin
@@ -32,7 +34,14 @@ def run(args: argparse.Namespace) -> int:
 
         return launch(["train", args.config, *args.overrides], args.nproc)
 
-    from mimotrain.pretrain.loop import pretrain
+    # The imports create a great many objects that live for good. Searching them for garbage takes seconds.
+    gc.disable()
+    try:
+        from mimotrain.pretrain.loop import pretrain
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Or triton would report them as leaks.
 
     pretrain(config)
     return 0
