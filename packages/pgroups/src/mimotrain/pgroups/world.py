@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -82,6 +83,16 @@ def use_loopback() -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
 
 
+def take_turns() -> None:
+    """Keeps the threads that start from now on, gloo's among them, from interrupting others when they wake.
+
+    Where ranks outnumber cores, gloo's socket thread otherwise spins while the thread that it needs waits for the core.
+    """
+    with suppress(AttributeError, OSError):  # Only Linux has the policy, and a container may refuse it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _start_backend(timeout: timedelta) -> None:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1 or size == int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
@@ -96,6 +107,8 @@ def _start_backend(timeout: timedelta) -> None:
                 f"Run with --nproc {gpus}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
             )
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    elif size > 1:
+        take_turns()
     if size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     elif int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
