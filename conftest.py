@@ -1,6 +1,7 @@
 import functools
 import os
 
+import PIL
 import pytest
 import torch
 
@@ -8,6 +9,9 @@ from mimotrain.pgroups.testing import preload
 
 preload(
     "mimotrain.pretrain.loop",
+    "mimotrain.pgroups.collection",
+    "megatron.core.dist_checkpointing.strategies.fully_parallel",
+    *(f"PIL.{plugin}" for plugin in PIL._plugins),
     "transformers.models.clip.image_processing_pil_clip",
     "transformers.models.llava.modeling_llava",
     "transformers.models.whisper.feature_extraction_whisper",

@@ -39,12 +39,14 @@ def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
     text = (Path(__file__).parent.parent / "README.md").read_text()
     lines = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("tools/uv run mimotrain")]
+    # The promise covers ten steps, and ranks that share two cores are slow.
+    commands = [[*words, "train.exit_interval=10"] if {"train", "--nproc"} <= {*words} else words for words in commands]
     results = [run(*arguments, cwd=tmp_path) for arguments in commands]
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * len(commands)
     assert metric(tmp_path / "runs/digits", "valid_accuracy")[-1] >= 0.9
     assert "accuracy" in results[0].stdout and "answer" in results[0].stdout
     assert {"config.yaml", "metrics.jsonl", "tensorboard"} <= set(os.listdir(tmp_path / "runs/digits"))
-    alone, separate = (metric(tmp_path / "runs" / name, "loss")[:3] for name in ("digits", "separate"))
+    alone, separate = (metric(tmp_path / "runs" / name, "loss")[:10] for name in ("digits", "separate"))
     assert separate == pytest.approx(alone, rel=TOLERANCE)
     assert "parallel.encoders.image.placement" in (tmp_path / "report.html").read_text()
 

@@ -75,7 +75,10 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize(("model", "nproc", "layout"), LAYOUTS)
 def test_layout(job, model, nproc, layout):
     overrides = MODELS[model].format(folder=job.parent)
-    assert_same(train(job, f"{overrides} {parallel(layout)}", nproc), reference(job, overrides))
+    # Rows of two samples, wherever that leaves a rank several micro-batches and no pipeline to fill.
+    pairs = "pp=" not in layout and (nproc <= 2 or "tp=" in layout or "cp=" in layout)
+    outcome = train(job, f"{overrides} {parallel(layout)} batch.micro_batch_size={2 if pairs else 1}", nproc)
+    assert_same(outcome, reference(job, overrides))
 
 
 @pytest.mark.parametrize("layout", ["", "zero", "fsdp2", "mfsdp"])
@@ -132,6 +135,7 @@ def test_bf16_keeps_fp32_master_weights(job, nproc, layout):
 
 def test_recomputation_draws_the_same_dropout(job):
     dropout = f"model.language.hidden_dropout=0.2 model.language.attention_dropout=0.2 {parallel('tp=2 sp')}"
+    dropout += " batch.micro_batch_size=4"
     plain = train(job, dropout, 2)
     assert_same(train(job, f"{dropout} {parallel('full')}", 2), plain)
     assert plain.steps[0].loss != pytest.approx(reference(job, "").steps[0].loss, rel=TOLERANCE)

@@ -55,7 +55,7 @@ def test_the_same_layout_resumes_bit_for_bit_with_dropout(job, tmp_path, nproc, 
     dropout = " ".join(
         f"model.{m}.{kind}_dropout=0.1" for m in ("language", "encoders.image") for kind in ("hidden", "attention")
     )
-    overrides = f"{SIX} {dropout} precision={precision} {parallel(layout)}"
+    overrides = f"{SIX} {dropout} precision={precision} batch.micro_batch_size=2 {parallel(layout)}"
     parts = [train(job, f"{overrides} train.exit_interval=3", nproc, output=tmp_path) for _ in range(2)]
     assert_identical(parts[-1], train(job, overrides, nproc))
 
