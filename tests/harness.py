@@ -38,6 +38,11 @@ optimizer: {{lr: 3e-3, lr_decay_style: constant}}
 """
 
 
+def long(*values):
+    """A case for `parametrize` that only `pytest -m long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def conversation(question, answer, **media):
     return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}], **media}
 

@@ -51,6 +51,7 @@ def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
     assert "parallel.encoders.image.placement" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_digits_fall_to_chance_when_the_held_out_images_are_shuffled(tmp_path):
     valid = Path(resolve_source("builtin:digits/valid"))
     records = json.loads(valid.read_text())
@@ -70,6 +71,7 @@ def test_the_text_recipe_learns(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
+@pytest.mark.long
 def test_two_ranks_give_one_rank_s_losses(tmp_path, launcher):
     job = make_job(tmp_path)
     if launcher == "nproc":

@@ -2,7 +2,7 @@
 
 import pytest
 import torch.distributed as dist
-from harness import assert_same, configured, make_job, merged, train, train_on_rank
+from harness import assert_same, configured, long, make_job, merged, train, train_on_rank
 from megatron.core.hyper_comm_grid import HyperCommGrid
 from megatron.core.process_groups_config import ProcessGroupCollection
 
@@ -30,7 +30,7 @@ def train_with(config, members):
 
 @pytest.mark.parametrize(
     ("axis", "wrapper"),
-    [("tp", "megatron_fsdp"), ("pp", "distributed_optimizer"), ("cp", "torch_fsdp2"), ("tp", "ddp")],
+    [long("tp", "megatron_fsdp"), ("pp", "distributed_optimizer"), long("cp", "torch_fsdp2"), ("tp", "ddp")],
 )
 def test_a_grid_that_no_order_gives(tmp_path, axis, wrapper):
     job, overrides = make_job(tmp_path), "batch.global_batch_size=6 train.train_iters=2"

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import assert_same, conversation, make_job, parallel, train
+from harness import assert_same, conversation, long, make_job, parallel, train
 from PIL import Image
 from safetensors.torch import load_file
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -170,7 +170,11 @@ def assert_export_equals_eval(folder):
 
 @pytest.mark.parametrize(
     ("vision", "strategy", "nproc", "layout"),
-    [("clip", "default", 4, "tp=2; image separate pp=2"), ("clip", "full", 2, "fsdp2"), ("siglip", "full", 2, "mfsdp")],
+    [
+        ("clip", "default", 4, "tp=2; image separate pp=2"),
+        long("clip", "full", 2, "fsdp2"),
+        ("siglip", "full", 2, "mfsdp"),
+    ],
 )
 def test_a_whole_llava_is_trained_and_exported(tmp_path, vision, strategy, nproc, layout):
     config = transformers.LlavaConfig(
@@ -265,6 +269,7 @@ def test_real_models_match_whole_and_split(source):
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_the_laptop_recipe_trains_heterogeneous_and_exports(tmp_path):
     Image.new("RGB", (30, 20), "red").save(tmp_path / "red.png")
     records = [conversation("<image>\nColour?", "Red.", image=["red.png"]), conversation("1+1?", "Two.", image=[])]

@@ -5,7 +5,18 @@ from functools import partial
 import pytest
 import torch
 from communication import Recorder
-from harness import TOLERANCE, assert_same, configured, make_job, merged, parallel, reference, train, train_on_rank
+from harness import (
+    TOLERANCE,
+    assert_same,
+    configured,
+    long,
+    make_job,
+    merged,
+    parallel,
+    reference,
+    train,
+    train_on_rank,
+)
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import default_forward_step
@@ -25,40 +36,40 @@ LAYOUTS = [
     ("ten steps", 2, ""),
     ("mimo", 2, "no_overlap"),
     ("mimo", 2, "tp=2"),
-    ("mimo", 4, "tp=4 sp"),  # More ranks than key heads, and one rank holds only vocabulary padding.
+    long("mimo", 4, "tp=4 sp"),  # More ranks than key heads, and one rank holds only vocabulary padding.
     ("mimo", 2, "pp=2"),
     ("mimo", 3, "pp=3"),
     ("mimo", 2, "cp=2"),
     ("3 heads", 4, "cp=4"),
-    ("mimo", 4, "tp=2 cp=2 sp"),
+    long("mimo", 4, "tp=2 cp=2 sp"),
     ("ten steps", 4, "tp=2 pp=2 sp"),
     ("mimo", 4, "pp=2 vpp=2"),
     ("untied", 4, "tp=2 pp=2"),
     ("text", 4, "tp=2 pp=2 sp"),
-    ("text", 4, "cp=2 pp=2 vpp=2"),
+    long("text", 4, "cp=2 pp=2 vpp=2"),
     ("moe", 2, "ep=2"),
     ("moe", 4, "ep=2 pp=2"),
-    ("moe", 4, "tp=2 sp cp=2 ep=2"),
-    ("moe", 4, "ep=2 zero 2_instances"),
+    long("moe", 4, "tp=2 sp cp=2 ep=2"),
+    long("moe", 4, "ep=2 zero 2_instances"),
     ("mimo", 4, "pp=2 zero"),
-    ("mimo", 4, "pp=2 vpp=2 zero dp_last"),
+    long("mimo", 4, "pp=2 vpp=2 zero dp_last"),
     ("mimo", 4, "zero 2_instances"),
     ("mimo", 2, "fsdp2"),
-    ("mimo", 4, "cp=2 fsdp2 full"),
-    ("mimo", 4, "tp=2 sp fsdp2"),
-    ("moe", 2, "fsdp2"),
+    long("mimo", 4, "cp=2 fsdp2 full"),
+    long("mimo", 4, "tp=2 sp fsdp2"),
+    long("moe", 2, "fsdp2"),
     ("mimo", 2, "mfsdp ag"),
-    ("mimo", 4, "tp=2 sp mfsdp full"),
+    long("mimo", 4, "tp=2 sp mfsdp full"),
     ("moe", 4, "ep=2 mfsdp ag"),
     ("mimo", 1, "selective"),
     ("moe", 2, "pp=2 full"),
     ("projector", 4, "pp=2"),
-    ("projector", 4, "pp=2 zero full"),
+    long("projector", 4, "pp=2 zero full"),
     ("frozen moe", 2, "ep=2"),
     ("projector", 2, "fsdp2"),
     ("projector", 2, "mfsdp"),
-    ("frozen encoder", 2, "fsdp2"),
-    ("frozen encoder", 2, "mfsdp"),
+    long("frozen encoder", 2, "fsdp2"),
+    long("frozen encoder", 2, "mfsdp"),
     ("mimo", 8, "tp=2 pp=2"),
     ("mimo", 8, "tp=2 pp=2 dp_last"),
 ]
@@ -126,7 +137,7 @@ def test_initial_weights_and_loss_do_not_depend_on_the_split_or_the_padding(job)
     assert_same(train(job, f"{overrides} model.language.make_vocab_size_divisible_by=1"), whole)
 
 
-@pytest.mark.parametrize(("nproc", "layout"), [(4, "tp=2 pp=2 sp"), (2, "zero"), (2, "fsdp2"), (2, "mfsdp")])
+@pytest.mark.parametrize(("nproc", "layout"), [long(4, "tp=2 pp=2 sp"), (2, "zero"), (2, "fsdp2"), (2, "mfsdp")])
 def test_bf16_keeps_fp32_master_weights(job, nproc, layout):
     outcome = train(job, f"precision=bf16 {parallel(layout)}", nproc)
     assert [s.loss for s in outcome.steps] == pytest.approx([s.loss for s in reference(job, "").steps], rel=1e-2)

@@ -59,6 +59,7 @@ def test_cached_features_serve_other_runs_and_survive_damage(job, tmp_path):
     assert len(entries()) == 2 * len(written)
 
 
+@pytest.mark.long
 def test_cached_features_under_tensor_parallelism(job, tmp_path):
     layout = parallel("tp=2; image colocated tp=2; audio colocated dp=2")
     assert_same(train(job, f"{FROZEN} performance.feature_cache={tmp_path} {layout}", nproc=2), reference(job, FROZEN))
@@ -105,6 +106,7 @@ def test_logged_flops_are_what_torch_counts(tmp_path, frozen):
     assert 0.1 < record.metrics["peak_memory_gb"] < 10
 
 
+@pytest.mark.long
 def test_compiled_layers_give_the_same_result(job):
     if not (torch.cuda.is_available() or shutil.which("g++")):
         pytest.skip("torch.compile needs a C++ compiler")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from communication import Call, Recorder, assert_safe_on_nccl
-from harness import RAGGED, assert_same, configured, make_job, merged, parallel, reference, train, train_on_rank
+from harness import RAGGED, assert_same, configured, long, make_job, merged, parallel, reference, train, train_on_rank
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError, default_forward_step
@@ -18,18 +18,18 @@ MODELS = {
 LAYOUTS = [
     ("all", 4, "; image separate dp=3"),
     ("all", 3, "; image separate"),
-    ("all", 5, "; image separate dp=3"),
+    long("all", 5, "; image separate dp=3"),
     ("all", 4, "tp=2 sp; image separate tp=2"),
     ("all", 4, "cp=2 zero; audio separate dp=2; image colocated"),
     ("all", 4, "; image separate pp=2; audio separate"),
-    ("all", 4, "pp=2; audio separate pp=2"),
+    long("all", 4, "pp=2; audio separate pp=2"),
     ("moe", 3, "ep=2; image separate"),
     ("all", 2, "tp=2; image colocated; audio colocated"),
-    ("all", 4, "zero; image colocated tp=2; audio colocated tp=4"),
+    long("all", 4, "zero; image colocated tp=2; audio colocated tp=4"),
     ("all", 4, "pp=2 dp_last; image colocated"),
-    ("all", 4, "tp=2 pp=2 vpp=2 full; image colocated; audio colocated tp=2"),
+    long("all", 4, "tp=2 pp=2 vpp=2 full; image colocated; audio colocated tp=2"),
     ("projectors", 4, "pp=2 zero; image separate pp=2; audio colocated"),
-    ("frozen image", 3, "; image separate pp=2"),
+    long("frozen image", 3, "; image separate pp=2"),
     ("frozen image", 2, "pp=2; image colocated"),
 ]
 
@@ -168,11 +168,11 @@ def recorded(config):
 @pytest.mark.parametrize(
     ("model", "nproc", "layout"),
     [
-        ("all", 5, "; image separate dp=2; audio separate"),
+        long("all", 5, "; image separate dp=2; audio separate"),
         ("all", 5, "pp=2; image separate pp=2; audio separate"),
         ("all", 4, "cp=2 pp=2 vpp=2 zero; image colocated tp=2"),
         ("projectors", 4, "tp=2; image separate pp=2; audio colocated"),
-        ("frozen image", 4, "pp=2; image separate pp=2"),
+        long("frozen image", 4, "pp=2; image separate pp=2"),
     ],
 )
 def test_the_order_of_communication_is_safe_on_nccl(job, model, nproc, layout):

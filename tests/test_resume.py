@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_identical, assert_same, joined, make_job, metric, parallel, reference, train
+from harness import assert_identical, assert_same, joined, long, make_job, metric, parallel, reference, train
 
 from mimotrain.batchsize import BatchSizeError
 from mimotrain.pretrain import ConfigError
@@ -30,9 +30,11 @@ def saved(folder):
     [
         ("", [(1, ""), (4, "tp=2 pp=2 sp"), (3, "zero; image separate")]),
         ("", [(2, "fsdp2"), (4, "tp=2 mfsdp"), (2, "pp=2 vpp=2; image colocated")]),
-        ("", [(4, "; image separate pp=2"), (4, "zero 2_instances"), (2, "cp=2 fsdp2")]),
+        long("", [(4, "; image separate pp=2"), (4, "zero 2_instances"), (2, "cp=2 fsdp2")]),
         ("model.language.num_experts=4", [(4, "ep=2 pp=2 zero"), (2, "ep=2 mfsdp"), (4, "pp=2 dp_last")]),
-        ("model.language.frozen=true model.encoders.image.frozen=true", [(4, "pp=2 zero"), (2, "mfsdp"), (2, "tp=2")]),
+        long(
+            "model.language.frozen=true model.encoders.image.frozen=true", [(4, "pp=2 zero"), (2, "mfsdp"), (2, "tp=2")]
+        ),
     ],
 )
 def test_two_steps_under_each_of_three_layouts(job, tmp_path, model, layouts):
@@ -45,10 +47,10 @@ def test_two_steps_under_each_of_three_layouts(job, tmp_path, model, layouts):
 @pytest.mark.parametrize(
     ("nproc", "layout", "precision"),
     [
-        (4, "tp=2 sp; image separate dp=2", "fp32"),
+        long(4, "tp=2 sp; image separate dp=2", "fp32"),
         (2, "zero; image colocated", "bf16"),
-        (2, "mfsdp", "bf16"),
-        (2, "fsdp2", "bf16"),
+        long(2, "mfsdp", "bf16"),
+        long(2, "fsdp2", "bf16"),
     ],
 )
 def test_the_same_layout_resumes_bit_for_bit_with_dropout(job, tmp_path, nproc, layout, precision):
