@@ -61,11 +61,12 @@ def _layouts(job: Job) -> Iterator[Layout]:
     shapes, shares = module_shapes(job.config.model), functools.cache(functools.partial(_shares_batches, job))
     language = shapes.pop("language")
     replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and shares(dp, 1)]
-    for tp, cp, pp, dp in itertools.product(_tps(job, language), _POWERS, range(1, language.layers + 1), replicas):
+    tps = [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if _takes_tp(language, tp)]
+    cps = [cp for cp in _POWERS if cp == 1 or job.sample_tokens >= 1024 * cp]
+    most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
+    for tp, cp, pp, dp in itertools.product(tps, cps, range(1, language.layers + 1), replicas):
         spare = job.ranks - tp * cp * pp * dp
-        if not 0 <= spare <= (max(job.ranks // 2, len(shapes)) if shapes else 0) or (
-            cp > 1 and job.sample_tokens < 1024 * cp
-        ):
+        if not 0 <= spare <= most_spare:
             continue
         eps = [ep for ep in range(1, (language.experts or 1) + 1) if language.experts % ep == dp * cp % ep == 0]
         vpps = [v for v in _POWERS[:3] if v == 1 or (pp > 1 and not spare and language.layers % (pp * v) == 0)]
@@ -80,7 +81,7 @@ def _layouts(job: Job) -> Iterator[Layout]:
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:
     """All encoders are placed alike. Separate ones share the `spare` ranks by their FLOPs."""
-    if not spare and all(tp in _tps(job, shape) for shape in shapes.values()):
+    if not spare and all(_takes_tp(shape, tp) for shape in shapes.values()):
         yield {}
     if not shapes or job.ranks == 1 or 0 < spare < len(shapes):
         return
@@ -88,13 +89,13 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
     for _ in range(spare - len(shapes)):
         ranks[max(ranks, key=lambda name: job.flops.tower[name] / ranks[name])] += 1
     for split in sorted({1, tp}):
-        if all(split in _tps(job, shapes[name]) and count % split == 0 for name, count in ranks.items()):
+        if all(_takes_tp(shapes[name], split) and count % split == 0 for name, count in ranks.items()):
             placement = "separate" if spare else "colocated"
             yield {name: EncoderChoice(placement, split, count // split) for name, count in ranks.items()}
 
 
-def _tps(job: Job, shape: ModuleShape) -> list[int]:
-    return [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if not any(tp_problems(shape, tp))]
+def _takes_tp(shape: ModuleShape, tp: int) -> bool:
+    return not any(tp_problems(shape, tp))
 
 
 def _shares_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
