@@ -128,7 +128,7 @@ class LanguageModel(HybridModel):
         places = own_part(torch.arange(length, device=hidden.device), cp)
 
         def in_row(values: Tensor) -> Tensor:
-            row = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
+            row = values.new_zeros(length, *values.shape[1:]).index_copy_(0, places, values)
             # Each rank fills in its own tokens, and gets the gradient of those alone.
             row = reduce_from_tensor_model_parallel_region(row, group=cp)
             return row.unsqueeze(0).clone()  # A forward step could not edit a view in place.
