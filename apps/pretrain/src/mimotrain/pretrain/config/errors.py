@@ -70,17 +70,18 @@ def _suggest_sibling(key: Key, known: list[Key]) -> str:
 
 
 def _unknown(key: Key, known: list[Key]) -> str:
-    dotted = ".".join(key)
-    elsewhere, hint = [".".join(other) for other in known if other[-1] == key[-1]], megatron_hint(key[-1])
-    if elsewhere:
-        hint = f" Did you mean {' or '.join(elsewhere)}?{hint * (key[-1] not in KEPT)}"
-    elif not hint and "." in key[-1]:
+    name = key[-1]
+    if elsewhere := [".".join(other) for other in known if other[-1] == name]:
+        hint = f" Did you mean {' or '.join(elsewhere)}?"
+        if name not in KEPT:
+            hint += megatron_hint(name)
+    elif "." in name:
         hint = " In a file, write each part of a dotted key as a nested section."
-    elif not hint:
-        hint = _suggest_sibling(key, known)
+    else:
+        hint = megatron_hint(name) or _suggest_sibling(key, known)
     if not hint and (siblings := _siblings(key, known)):
         hint = f" The keys here are {', '.join(siblings)}."
-    return f"{dotted} is not a setting.{hint}"
+    return f"{'.'.join(key)} is not a setting.{hint}"
 
 
 def _incomplete(section: Key, names: list[str], known: list[Key]) -> str:

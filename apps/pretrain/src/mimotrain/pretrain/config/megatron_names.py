@@ -72,4 +72,6 @@ def megatron_hint(name: str) -> str:
     """A sentence on a flag written with hyphens or underscores, or nothing if it is not Megatron-LM's."""
     flag = name.lstrip("-").replace("-", "_").lower()
     ours = (KEPT | RENAMED).get(flag)
-    return f" Megatron-LM's --{flag.replace('_', '-')} is {ours}{'=VALUE' * (ours == flag)}." if ours else ""
+    if ours == flag:
+        ours = f"{flag}=VALUE"
+    return f" Megatron-LM's --{flag.replace('_', '-')} is {ours}." if ours else ""

@@ -26,7 +26,9 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
         if not equals or not all(key.split(".")):
-            hint = megatron_hint(key) or " --help lists the command's options." * argument.startswith("-")
+            hint = megatron_hint(key)
+            if not hint and argument.startswith("-"):
+                hint = " --help lists the command's options."
             raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.{hint}")
         overrides.pop(key, None)
         # Only these need a parser. Other text is taken whole, so that a path may hold `#`, `*` or `: `.

@@ -76,11 +76,8 @@ def _rates_table(config: Config, plan: Plan) -> Table:
         points.append((horizon.decay_samples, f"ends its {optimizer.lr_decay_style} decay at {optimizer.min_lr:g}"))
     result = table("after step", "after samples", "the learning rate")
     for samples, what in points:
-        result.add_row(
-            f"{plan.schedule.steps_to(samples):,}",
-            f"{samples:,}",
-            what + ", after the run has ended" * (samples > horizon.train_samples),
-        )
+        late = ", after the run has ended" if samples > horizon.train_samples else ""
+        result.add_row(f"{plan.schedule.steps_to(samples):,}", f"{samples:,}", what + late)
     return result
 
 
