@@ -26,6 +26,16 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="run the tests marked gpu on the CPU")
+
+
+@pytest.fixture
+def gpu_backend(request):
+    """The backend that puts a test's ranks on a GPU, or on the CPU in a rehearsal."""
+    return "gloo" if request.config.getoption("rehearse_gpu") else "nccl"
+
+
 @functools.cache
 def hub_answers():
     from huggingface_hub import hf_hub_download
@@ -39,5 +49,5 @@ def hub_answers():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("download") and not hub_answers():
         pytest.skip("needs the Hugging Face hub")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("rehearse_gpu")):
         pytest.skip("needs a CUDA device")

@@ -117,6 +117,6 @@ def test_compiled_layers_give_the_same_result(job):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("overrides", ["", "performance.compile=true", "performance.transformer_engine=false"])
-def test_the_fast_gpu_kernels_stay_close_to_fp32(job, overrides):
-    fast = train(job, f"precision=bf16 {overrides}", backend="nccl")
+def test_the_fast_gpu_kernels_stay_close_to_fp32(job, gpu_backend, overrides):
+    fast = train(job, f"precision=bf16 {overrides}", backend=gpu_backend)
     assert [s.loss for s in fast.steps] == pytest.approx([s.loss for s in reference(job).steps], rel=2e-2)

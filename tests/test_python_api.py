@@ -132,7 +132,7 @@ def test_bf16_follows_fp32_roughly(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 2e-2)])
-def test_a_gpu_follows_the_cpu(tmp_path, precision, tolerance):
+def test_a_gpu_follows_the_cpu(tmp_path, gpu_backend, precision, tolerance):
     job = make_job(tmp_path)
-    on_gpu, on_cpu = train(job, f"precision={precision}", backend="nccl"), train(job)
+    on_gpu, on_cpu = train(job, f"precision={precision}", backend=gpu_backend), train(job)
     assert [s.loss for s in on_gpu.steps] == pytest.approx([s.loss for s in on_cpu.steps], rel=tolerance)
