@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from megatron.core.optimizer import (
@@ -45,7 +46,7 @@ class Optimizer:
         groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
         self.fused = not config.parallel.uses_fsdp  # torch's fused Adam takes plain tensors.
         for adam in self._adams.values():
-            for group in adam.param_groups if self.fused and isinstance(adam, torch.optim.Adam) else ():
+            for group in adam.param_groups if self.fused else ():
                 group["fused"] = True
         self._scheduler = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
@@ -88,10 +89,6 @@ class Optimizer:
         """Call this before the moments are first asked for."""
         self.updates = updates
         self.advance(consumed_samples)
-        for adam in set(self._adams.values()):
-            if not isinstance(adam, torch.optim.Adam):  # Transformer Engine's and Apex's count by group.
-                for group in adam.param_groups:
-                    group["step"] = updates
 
     def zero_grad(self) -> None:
         for optimizer in self._optimizers.values():
@@ -112,6 +109,9 @@ class Optimizer:
         self.updates += 1
 
 
+# megatron-core would take Transformer Engine's or Apex's Adam if installed. Before version 2.18, the former skips
+# updates or writes out of bounds when a rank's shard of a parameter is empty, as it can be under the FSDPs.
+@patch("megatron.core.optimizer.USING_PYTORCH_OPTIMIZER", True)
 def _megatron_optimizer(settings: OptimizerSettings, name: str, module: ParallelModule) -> MegatronOptimizer:
     model_config, rates = module.unwrapped[0].config, settings.lr_range(name)
     config = OptimizerConfig(
@@ -130,7 +130,7 @@ def _megatron_optimizer(settings: OptimizerSettings, name: str, module: Parallel
         config,
         module.chunks,
         get_standard_config_overrides(config) | projector,
-        use_gloo_process_groups=config.use_distributed_optimizer,
+        use_gloo_process_groups=False,
         pg_collection=module.groups,
         param_group_process_group=module.groups.tp,
     )
