@@ -105,6 +105,10 @@ torch_view = _View(
     distributed=dist_view,
     cuda=_View(
         torch.cuda,
+        # A job on the CPU takes the same paths whether or not its machine has a GPU.
+        is_available=lambda: False,
+        is_initialized=lambda: False,
+        device_count=lambda: 0,
         current_device=lambda: CPU,
         current_stream=lambda device=None: _STREAM,
         default_stream=lambda device=None: _STREAM,

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .quiet import silence_import_warnings
+
 _preloaded = ["mimotrain.pgroups._preload"]
 
 
@@ -29,10 +31,12 @@ def run_ranks[T](
 ) -> list[T]:
     """Calls `function(*args)` in `size` new processes that form one job, and returns their results by rank.
 
-    The first exception of any rank is raised here, and the others are ended. Ranks are forked from a server
-    that has already imported torch and megatron-core, so only the first call is slow.
+    The first exception of any rank is raised here, and the others are ended. Without a GPU, ranks are forked from a
+    server that has already imported torch and megatron-core, so only the first call is slow. With one, every rank
+    imports them itself. Ranks use the GPUs only if `backend` is "nccl".
     """
-    context = multiprocessing.get_context("forkserver")
+    # Importing megatron-core starts CUDA, which does not survive a fork. Counting devices does not start it.
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
     context.set_forkserver_preload(_preloaded)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -68,6 +72,7 @@ def run_ranks[T](
 def _run_rank(
     function: Callable[..., Any], args: Any, rank: int, size: int, backend: str, folder: Path, environ: dict[str, str]
 ) -> None:
+    silence_import_warnings()
     from .world import take_turns, use_loopback
 
     gc.freeze()  # Or the first collection would copy every page shared with the server.

@@ -53,7 +53,8 @@ class World:
 def start(timeout: timedelta = timedelta(minutes=30)) -> World:
     """Joins the job that torchrun describes, or starts one of a single rank. Keeps a backend that is already up.
 
-    Uses CUDA and NCCL where there is a GPU, and otherwise gloo and the CPU layer.
+    Uses CUDA and NCCL where there is a GPU, and otherwise gloo and the CPU layer. A GPU that torch cannot use is an
+    error. To train on the CPU beside a GPU, set `CUDA_VISIBLE_DEVICES=` or start gloo first.
     """
     if not dist.is_initialized():
         _start_backend(timeout)
@@ -107,6 +108,12 @@ def _start_backend(timeout: timedelta) -> None:
                 f"Run with --nproc {gpus}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
             )
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    elif torch.cuda.device_count():  # The count comes from the driver's management library, which needs no CUDA.
+        raise LayoutError(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use it. The usual cause is a driver older "
+            f"than torch's CUDA, {torch.version.cuda}.\nUpdate the driver, install a torch built for the CUDA version "
+            "that nvidia-smi shows, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
     elif size > 1:
         take_turns()
     if size == 1:
