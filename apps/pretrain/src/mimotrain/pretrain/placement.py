@@ -11,6 +11,7 @@ from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
 from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, WeightSource, build_module, fill_run
 from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.tf32 import disable_tf32
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
 
 
@@ -31,7 +32,7 @@ class Seat:
         groups: dict[str, ProcessGroupCollection] = {}
         for name, grid in rank_map.grids.items():
             if name == "language" or name in config.parallel.encoders:
-                collection = given or pgroups.create_groups(world, grid, config.parallel)
+                collection = given or pgroups.create_groups(world, grid, config.parallel, gloo_groups=False)
                 if world.rank in grid.ranks:
                     groups[name] = collection
             elif "language" in groups and groups["language"].pp.rank() == 0:
@@ -63,12 +64,15 @@ class Seat:
             count_multiple=layout.pp if layout.vpp > 1 else 1,  # The interleaved schedule takes pp at a time.
             decode=frozenset(first_stage - {"language", *placed}),
             routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
+            gpu=self.world.device.type == "cuda",
         )
 
     def build(
         self, description: ModelDescription, weights: Callable[[str], WeightSource], training: bool = True
     ) -> dict[str, ParallelModule]:
         parallel, modules = self.config.parallel, {}
+        if self.config.precision == "fp32":
+            disable_tf32()
         for name, groups in self.groups.items():
             options = BuildOptions(
                 dtype=self.dtype,

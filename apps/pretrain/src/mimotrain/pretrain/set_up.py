@@ -29,7 +29,7 @@ def set_up(
     if config.wandb and not importlib.util.find_spec("wandb"):
         raise ConfigError("wandb is set, but its package is not installed. Install the extra mimotrain[wandb].")
     if groups is not None:
-        groups, parallel = pgroups.adopt_groups(world, groups, config.parallel)
+        groups, parallel = pgroups.adopt_groups(world, groups, config.parallel, gloo_groups=False)
         config = config.model_copy(update={"parallel": parallel})
 
     def altered(manifest: Manifest, folder: Path) -> list[str]:

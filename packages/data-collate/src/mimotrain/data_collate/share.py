@@ -37,6 +37,8 @@ class Share:
     """The encoders whose media this rank decodes ahead for its own micro-batches, and reports failures for."""
     routed: Mapping[str, EncoderShare] = field(default_factory=dict)
     """The encoders with a layout of their own, on every rank. `decode` does not apply to them."""
+    gpu: bool | None = None
+    """Whether this rank trains on a GPU, and so gets pinned tensors. Default: whether it has started CUDA."""
 
     def __post_init__(self) -> None:
         sizes = (self.micro_batch_size, self.pad_multiple, self.count_multiple)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple, TypedDict
+from typing import Self, TypedDict
 
 import torch
 from torch import Tensor
@@ -67,11 +67,20 @@ class StepData:
                     batch["loss_mask"][:, start:end] = 0
 
 
-class _Decoded(NamedTuple):
+@dataclass
+class _Decoded:
     sample_ids: Sequence[int]
     micro_batches: list[tuple[list[int], EncoderInputs]]
-    rounds: dict[str, list[tuple[list[RoutedItem], Mapping[str, Tensor]]]]
+    rounds: dict[str, list[tuple[list[RoutedItem], dict[str, Tensor]]]]
     failed: dict[int, str]
+
+    def pin_memory(self) -> Self:
+        """Moves the media to page-locked memory. torch's loader calls a method of this name in a thread of its own."""
+        own = (inputs for _, by_encoder in self.micro_batches for inputs in by_encoder.values())
+        routed = (inputs for rounds in self.rounds.values() for _, inputs in rounds)
+        for inputs in (*own, *routed):
+            inputs.update({key: tensor.pin_memory() for key, tensor in inputs.items()})
+        return self
 
 
 @dataclass(frozen=True)
@@ -118,9 +127,11 @@ def load_steps(
         raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
     decoder = _StepDecoder(corpus, share, costs)
     decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
+    # A copy from memory that is not pinned can make the host wait for the GPU.
+    gpu = torch.cuda.is_initialized() if share.gpu is None else share.gpu
     workers = corpus.settings.num_workers
     if workers is None:  # On a CPU they would take their time from training.
-        workers = _WORKERS_PER_GPU if torch.cuda.is_initialized() else 0
+        workers = _WORKERS_PER_GPU if gpu else 0
     if workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
         decoded = DataLoader(
             decoder,
@@ -128,15 +139,21 @@ def load_steps(
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
+            pin_memory=gpu,
             # Without a generator of its own the loader draws from torch's, and dropout differs after a resume.
             generator=torch.Generator(),
             worker_init_fn=_leave_process_group,
         )
+    elif gpu:
+        decoded = map(_Decoded.pin_memory, decoded)
     index = corpus.index
     for step in decoded:
+        batches = [collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
+        for batch in batches if gpu else ():
+            _pin_rows(batch)
         yield StepData(
             sample_ids=step.sample_ids,
-            micro_batches=[collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches],
+            micro_batches=batches,
             rounds={
                 name: [_media_round(items, inputs, share.routed[name].replica) for items, inputs in rounds]
                 for name, rounds in step.rounds.items()
@@ -146,6 +163,14 @@ def load_steps(
             real_tokens=int(index.lengths[list(step.sample_ids)].sum()),
             _corpus=corpus,
         )
+
+
+def _pin_rows(batch: MicroBatch) -> None:
+    """Pins what is copied to the GPU, apart from the media. Sizes and ids stay on the host."""
+    for key in ("input_ids", "position_ids", "labels", "loss_mask"):
+        batch[key] = batch[key].pin_memory()
+    for items in batch["modality_inputs"].values():
+        items["positions"] = items["positions"].pin_memory()
 
 
 def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], replica: int | None) -> MediaRound:

@@ -17,11 +17,12 @@ type Members = Mapping[str, list[int]]
 
 
 def adopt_groups(
-    world: World, groups: ProcessGroupCollection, settings: ParallelSettings
+    world: World, groups: ProcessGroupCollection, settings: ParallelSettings, *, gloo_groups: bool = True
 ) -> tuple[ProcessGroupCollection, ParallelSettings]:
     """The caller's collection with the missing groups added, and the settings with its sizes.
 
-    Every rank sees every rank's groups, so all of them raise the same `LayoutError`.
+    Every rank sees every rank's groups, so all of them raise the same `LayoutError`. `gloo_groups` is as in
+    `create_groups`.
     """
     if settings.encoders:
         raise LayoutError("groups passed in are those of a homogeneous model. Leave them out, or parallel.encoders.")
@@ -50,7 +51,8 @@ def adopt_groups(
         grid = dataclasses.replace(grid, ep=1, optimizer_instances=1)
     _check_members(grid, everyone)
     _check_all_gather(everyone, settings)
-    return create_groups(world, grid, settings, {name: given.get(name) for name in names}), settings
+    kept = {name: given.get(name) for name in names}
+    return create_groups(world, grid, settings, kept, gloo_groups=gloo_groups), settings
 
 
 def _check_members(grid: Grid, everyone: Mapping[int, Members]) -> None:

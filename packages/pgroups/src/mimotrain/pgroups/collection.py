@@ -21,16 +21,24 @@ OPTIMIZER_GROUPS = (
 
 
 def create_groups(
-    world: World, grid: Grid, settings: ParallelSettings | None = None, given: Mapping[str, Any] | None = None
+    world: World,
+    grid: Grid,
+    settings: ParallelSettings | None = None,
+    given: Mapping[str, Any] | None = None,
+    *,
+    gloo_groups: bool = True,
 ) -> ProcessGroupCollection:
     """The groups of `grid` that `settings` need, apart from those `given`.
 
     Every rank of the job must call this, with the same grids in the same order. Where this rank is in no group of a
     kind, the collection holds None.
+
+    `gloo_groups=False` leaves out the distributed optimizer's two gloo groups. Only megatron-core's legacy optimizer
+    checkpoints use them, and each keeps a socket open to every other replica.
     """
     names = [*DENSE_GROUPS, *EXPERT_GROUPS, "embd", "pos_embd"]
     if settings and settings.data_parallel in ("distributed_optimizer", "megatron_fsdp"):
-        names += OPTIMIZER_GROUPS
+        names += [name for name in OPTIMIZER_GROUPS if gloo_groups or not name.endswith("_gloo")]
     if settings and settings.create_all_gather_group:
         names += ["dp_cp_ag", "expt_dp_ag"]
 
