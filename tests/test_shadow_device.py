@@ -1,0 +1,110 @@
+"""On a stand-in for a GPU, no operation mixes host and device tensors, and a step waits as often as is listed."""
+
+import inspect
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import configured, long, make_job, parallel
+from shadow_device import DEVICE, ShadowDevice
+
+from mimotrain.pgroups.testing import run_ranks
+from mimotrain.pretrain import Hook, default_forward_step, pretrain
+
+SMALL = "train.train_iters=3 batch.global_batch_size=4 batch.micro_batch_size=2 model.language.num_layers=2"
+MODELS = {
+    "bf16": "precision=bf16",
+    "fp32": "",
+    "experts": "precision=bf16 model.language.num_experts=4 model.language.moe_aux_loss_coeff=0.01",
+    "frozen": "precision=bf16 model.language.frozen=true model.encoders.image.frozen=true",
+}
+# The model, which has an image and an audio encoder; ranks; layout; host synchronisations per step on the worst rank.
+CASES = [
+    ("bf16", 1, "", 6),
+    ("experts", 1, "", 10),
+    ("bf16", 2, "zero; image colocated dp=1 tp=2", 8),
+    long("fp32", 1, "full", 6),
+    long("frozen", 2, "", 8),
+    long("experts", 2, "ep=2", 10),
+    long("bf16", 2, "tp=2 sp", 8),
+    long("bf16", 2, "cp=2", 8),
+    long("bf16", 2, "pp=2", 12),
+    long("bf16", 2, "; image separate", 8),
+]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return make_job(tmp_path_factory.mktemp("shadow"), clips=[1, 0, 2])
+
+
+def train_on_shadow_device(config, forward_step=default_forward_step):
+    """Returns the whole run's mixes, and the synchronisations of each step after the first, which also sets up."""
+    shadow, steps = ShadowDevice(), []
+
+    class Steps(Hook):
+        def after_step(self, record):
+            steps.append(shadow.syncs.copy())
+            shadow.syncs.clear()
+
+    with shadow.installed():
+        pretrain(config, forward_step, hooks=[Steps()])
+    return shadow.mixes, steps[1:]
+
+
+def listed(findings):
+    return "".join(f"\n{count} x {finding}" for finding, count in findings.items())
+
+
+@pytest.mark.parametrize(("model", "nproc", "layout", "allowed"), CASES)
+def test_a_step_keeps_to_the_device(job, model, nproc, layout, allowed):
+    config = configured(job, f"{SMALL} {MODELS[model]} {parallel(layout)}")
+    mixes, steps = zip(*run_ranks(train_on_shadow_device, nproc, config), strict=True)
+    assert not any(mixes), f"host and device tensors mix:{listed(sum(mixes, Counter()))}"
+    worst = max((step for rank in steps for step in rank), key=Counter.total)
+    assert worst.total() == allowed, f"a step has these host synchronisations:{listed(worst)}"
+
+
+class ReadsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad.tolist()  # sync
+        return grad
+
+
+def with_mistakes(batches, model):
+    losses, loss_function = default_forward_step(batches, model)
+    x, host = losses.detach()[0], torch.ones(losses.size(1))
+    x * host  # mix
+    torch.cat([x, host])  # mix
+    host[x.long() * 0]  # mix
+    x.numpy()  # mix
+    dist.all_reduce(host)  # mix
+    x.sum().item()  # sync
+    bool(x.any())  # sync
+    x.cpu()  # sync
+    x.nonzero()  # sync
+    x[x > 0]  # sync
+    x[torch.tensor([0])]  # sync
+    x.long().unique()  # sync
+    host.to(DEVICE)  # sync
+    x.clone().copy_(host)  # sync
+    torch.tensor([1.0], device=x.device)  # sync
+    x * host.sum() * host.to(DEVICE, non_blocking=True) * torch.ones(len(x), device=x.device).to(DEVICE)
+    x.clone()[x > 0] = 0
+    return ReadsInBackward.apply(losses), loss_function
+
+
+def test_planted_mistakes_are_found_by_their_lines(job):
+    config = configured(job, f"{SMALL} train.train_iters=2 data.valid=null")
+    [(mixes, [syncs])] = run_ranks(train_on_shadow_device, 1, config, with_mistakes)
+    source = inspect.getsource(inspect.getmodule(with_mistakes)).splitlines()
+    for kind, findings in [("mix", mixes), ("sync", syncs)]:
+        places = {finding.split(" at ")[1].split()[0] for finding in findings}
+        planted = {f"tests/test_shadow_device.py:{n}" for n, line in enumerate(source, 1) if line.endswith(f"# {kind}")}
+        assert planted and {place for place in places if place.startswith("tests/")} == planted
