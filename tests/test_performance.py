@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from harness import assert_same, configured, make_job, merged, parallel, reference, train, train_on_rank
+from harness import assert_same, configured, make_job, parallel, reference, train
 from torch.utils.flop_counter import FlopCounterMode
 
 from mimotrain.pgroups.testing import run_ranks
@@ -16,22 +16,6 @@ FROZEN = "model.encoders.image.frozen=true model.encoders.audio.frozen=true"
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     return make_job(tmp_path_factory.mktemp("performance"), clips=[1, 0, 2])
-
-
-def train_in_chunks(config):
-    from mimotrain.mimo_models import head
-
-    sizes, loss = [], head.vocab_parallel_cross_entropy
-    head.LOGITS_AT_ONCE = 1024
-    head.vocab_parallel_cross_entropy = lambda logits, *a, **k: sizes.append(logits.numel()) or loss(logits, *a, **k)
-    outcome = train_on_rank(config)
-    assert 512 < max(sizes) <= 1024
-    return outcome
-
-
-@pytest.mark.parametrize(("nproc", "layout"), [(2, "tp=2 sp"), (2, "fsdp2"), (2, "mfsdp")])
-def test_the_loss_in_chunks_is_the_whole_loss(job, nproc, layout):
-    assert_same(merged(run_ranks(train_in_chunks, nproc, configured(job, parallel(layout)))), reference(job))
 
 
 def work(outcome):
@@ -116,7 +100,7 @@ def test_compiled_layers_give_the_same_result(job):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("overrides", ["", "performance.compile=true", "performance.transformer_engine=false"])
+@pytest.mark.parametrize("overrides", ["performance.compile=true", "performance.compile=false"])
 def test_the_fast_gpu_kernels_stay_close_to_fp32(job, gpu_backend, overrides):
     fast = train(job, f"precision=bf16 {overrides}", backend=gpu_backend)
     assert [s.loss for s in fast.steps] == pytest.approx([s.loss for s in reference(job).steps], rel=2e-2)

@@ -58,8 +58,16 @@ def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
     return model(**{**batch, "loss_mask": on_host["loss_mask"]}), partial(masked_loss, batch["loss_mask"])
 
 
+def _summed_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
+    """The default, where it is the whole step. A user's step that calls it may yet weigh its losses otherwise."""
+    model.language_model.summed_loss = True
+    return default_forward_step(data_iterator, model)
+
+
 def with_state(forward_step: ForwardStep) -> StatefulForwardStep:
     """Either form of forward step, as the form that takes the state."""
+    if forward_step is default_forward_step:
+        forward_step = _summed_forward_step
     signature = inspect.signature(forward_step)
     positional = [p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = sum(p.default is p.empty for p in positional)

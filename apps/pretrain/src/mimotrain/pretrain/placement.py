@@ -49,8 +49,8 @@ class Seat:
         settings, works = self.config.performance, Kernels.has_transformer_engine(self.world.device)
         if settings.transformer_engine and not works:
             raise ConfigError("performance.transformer_engine needs a GPU, and the extra mimotrain[te].")
-        wanted = settings.transformer_engine is not False and not self.config.parallel.uses_fsdp
-        return Kernels(transformer_engine=works and wanted, compile=settings.compile)
+        compiled = Kernels.compiles_by_default(self.world.device) if settings.compile is None else settings.compile
+        return Kernels(transformer_engine=bool(settings.transformer_engine), compile=compiled)
 
     def share(self) -> Share:
         layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids

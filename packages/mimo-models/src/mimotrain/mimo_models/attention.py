@@ -1,7 +1,6 @@
 """Attention on torch's fused kernels, for packed rows and for batches of equal length."""
 
 import contextlib
-from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,34 +14,39 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from .context import own_spans, whole_row
-from .kernels import varlen_attention
+from .kernels import varlen_attention, without_cudnn
 from .packing import batches_of, bounds_on
 
 
 class FusedAttention(torch.nn.Module):
-    """megatron-core's `core_attention`. Tensors are [sequence, batch, heads, head size].
+    """megatron-core's `core_attention`. Keys and values may have fewer heads than the queries."""
 
-    A packed row passes its `cu_seqlens`, on the host, as the mask, and each of its samples is causal. This keeps
-    megatron-core on its plain path, where a rotary embedding can be given per token. No mask means full attention.
-    """
-
-    def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection, **unused: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, pg_collection: ProcessGroupCollection, seq_length: int = 0, **unused: Any
+    ) -> None:
         super().__init__()
         self.dropout = config.attention_dropout
-        self.cp = pg_collection.cp
+        self.cp, self.seq_length = pg_collection.cp, seq_length
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor | None, **unused: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        """With `cu_seqlens`, tensors are a packed row's [tokens, heads, head size], and each of its samples is causal.
+
+        Without, they are [items, tokens, heads, head size], and every token sees its whole item.
+        """
         dropout = self.dropout if self.training else 0.0
         # Tensor-parallel ranks hold different heads, so each draws its own dropout.
         with get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
             if cu_seqlens is None:
-                query, key, value = (x.transpose(0, 1) for x in (query, key, value))
-                output = _attend(query, key, value, dropout).transpose(0, 1)
-            else:
-                query, key, value = (x.squeeze(1) for x in (query, key, value))
-                attend = _attend_packed if self.cp.size() == 1 else partial(_attend_across_ranks, cp=self.cp)
-                output = attend(query, key, value, tuple(cu_seqlens.tolist()), dropout).unsqueeze(1)
-        return output.flatten(2)
+                return _attend(query, key, value, dropout)
+            bounds = tuple(cu_seqlens.tolist())
+            if self.cp.size() == 1 and all(end - start == self.seq_length for start, end in pairwise(bounds)):
+                # Full samples, as in pretraining on text, have one shape for the whole run, which suits cuDNN.
+                query, key, value = (x.unflatten(0, (-1, self.seq_length)) for x in (query, key, value))
+                return _attend(query, key, value, dropout, is_causal=True).flatten(0, 1)
+            with without_cudnn():
+                if self.cp.size() == 1:
+                    return _attend_packed(query, key, value, bounds, dropout)
+                return _attend_across_ranks(query, key, value, bounds, dropout, self.cp)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: Any) -> Tensor:
@@ -55,7 +59,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: A
 
 def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
     if not dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2))):
-        key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         on_device, longest = bounds_on(bounds, query.device), max(end - start for start, end in pairwise(bounds))
         return cast(Tensor, varlen(query, key, value, on_device, on_device, longest, longest))
     plan = batches_of(bounds, query.device)
@@ -77,13 +80,13 @@ def _attend_across_ranks(
         past = samples[sample][None, :end]
         mask: dict[str, Any] = {"is_causal": True}
         if start and query.is_cuda:
-            # The kernels that apply this mask without building it want as many key heads as query heads.
-            past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
+            if query.dtype == torch.float32:  # Flash attention takes no fp32, and the next kernel no grouped queries.
+                past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
             # It is a tensor that allocates the sizes it is made with, though nothing reads them.
             bias = causal_lower_right(1, 1)
             bias.seq_len_q, bias.seq_len_kv = end - start, end
             mask = {"attn_mask": bias}
         elif start:
-            mask = {"attn_mask": torch.ones(end - start, end, dtype=torch.bool).tril(start)}
+            mask = {"attn_mask": torch.ones(end - start, end, dtype=torch.bool, device=query.device).tril(start)}
         outputs.append(_attend(queries[None], past[:, :, 0], past[:, :, 1], dropout, **mask)[0])
     return torch.cat(outputs)

@@ -22,9 +22,9 @@ class AudioStem(torch.nn.Module):
         self.sinusoids = torch.nn.Parameter(torch.empty(positions, width), requires_grad=False)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Returns [tokens, clips, width]."""
+        """Returns [clips, tokens, width]."""
         tokens = F.gelu(self.conv2(F.gelu(self.conv1(inputs["input_features"].to(self.sinusoids.dtype)))))
-        return (tokens.permute(2, 0, 1) + self.sinusoids.unsqueeze(1)).contiguous()
+        return (tokens.mT + self.sinusoids).contiguous()
 
 
 def sinusoids(positions: int, width: int) -> Tensor:

@@ -7,6 +7,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .description import ModelDescription
 from .encoder import Encoder
+from .fusion import Fusion
 from .hub.weights import pretrained_weights
 from .language import LanguageModel
 from .layers import BuildOptions
@@ -42,6 +43,9 @@ def build_module(
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
         chunk.to(options.dtype)
+        for module in chunk.modules():
+            if isinstance(module, Fusion):
+                module.compiled = options.kernels.compile
         if not options.empty:
             weights = weights or starting_weights(description, name)
             fill(chunk.to(device), weights)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 from .audio import AudioStem
 from .description import ModelDescription, layers_by_stage
 from .feature_cache import FeatureCache
-from .layers import LINEARS, BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
+from .layers import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+from .norms import Norm
 from .vision import VisionStem
 
 
@@ -24,7 +24,11 @@ def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
-_ACTIVATIONS = {"quick_gelu": _quick_gelu, "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"), "gelu": F.gelu}
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+_ACTIVATIONS = {"quick_gelu": _quick_gelu, "gelu_pytorch_tanh": _tanh_gelu, "gelu": F.gelu}
 
 
 class Encoder(torch.nn.Module):
@@ -102,5 +106,5 @@ class Encoder(torch.nn.Module):
     def _encode(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> list[Tensor]:
         # The silence that pads a clip has no placeholders, and CLIP's class token has one only on request.
         first = int(self.settings.type == "clip" and not self.settings.keep_class_token)
-        items = self._blocks(inputs)[first : first + max(lengths)].unbind(1)
+        items = self._blocks(inputs)[:, first : first + max(lengths)].unbind()
         return [item[:length] for item, length in zip(items, lengths, strict=True)]

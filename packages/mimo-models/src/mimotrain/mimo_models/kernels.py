@@ -1,15 +1,20 @@
 """Which kernels a model runs on."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import inspect
+import os
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as te
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLPSubmodules
 from torch import Tensor
+
+from .linear import ColumnLinear, RowLinear
 
 _PROBE_LENGTH = 256
 """Long enough for torch to pick the kernel that real samples get."""
@@ -20,49 +25,78 @@ class Kernels:
     transformer_engine: bool = False
     """For the linear layers of a dense language model. They name their parameters as megatron-core's own do."""
     compile: bool = False
-    """Whether torch.compile fuses the language model's norms and activations."""
+    """Whether torch.compile fuses the elementwise work of every module, and of the loss."""
 
     @staticmethod
     def has_transformer_engine(device: torch.device) -> bool:
         return device.type == "cuda" and bool(te.HAVE_TE)
+
+    @staticmethod
+    def compiles_by_default(device: torch.device) -> bool:
+        """On a GPU that Triton supports, given the C compiler with which it builds its launchers."""
+        from torch.utils._triton import has_triton
+
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        return device.type == "cuda" and bool(compiler) and has_triton()
 
     @property
     def linears(self) -> MLPSubmodules:
         """The column-parallel layer as `linear_fc1`, and the row-parallel one as `linear_fc2`."""
         if self.transformer_engine:
             return MLPSubmodules(linear_fc1=te.TEColumnParallelLinear, linear_fc2=te.TERowParallelLinear)
-        return MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+        return MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
 
     def describe(self, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
         layers = f"{'Transformer Engine' if self.transformer_engine else 'torch'} layers{', compiled' * self.compile}"
         return f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
 
 
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keeps attention off cuDNN, which builds a graph, for tens of milliseconds, for every shape that it meets."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
 @functools.cache
 def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
-    """torch's kernel for a whole packed row, if it runs here and gives the plain kernel's result."""
-    if device.type != "cuda" or dtype != torch.bfloat16:
-        return None
+    """torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
+    return probed_varlen(device, dtype, head_size) if device.type == "cuda" and dtype == torch.bfloat16 else None
+
+
+@without_cudnn()
+def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
+    from torch.nn.attention import varlen
+
+    # Older versions take grouped queries without being told.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+    causal: Any = functools.partial(varlen.varlen_attn, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
+    size, heads = _PROBE_LENGTH, [4, 2, 2]
+    # Drawn on the host from a generator of its own, so that dropout does not notice.
+    row = torch.randn(2 * size, sum(heads), head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    bounds = torch.tensor([0, size, 2 * size], dtype=torch.int32, device=device)
+
+    def packed(query: Tensor, key: Tensor, value: Tensor) -> Any:
+        return causal(query, key, value, bounds, bounds, size, size)
+
+    def plain(*parts: Tensor) -> Tensor:
+        query, key, value = (x.unflatten(0, (2, size)).transpose(1, 2) for x in parts)
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return output.transpose(1, 2).flatten(0, 1)
+
     try:
-        from torch.nn.attention.varlen import varlen_attn
-
-        causal: Any = functools.partial(varlen_attn, window_size=(-1, 0))
-        size = _PROBE_LENGTH
-        row = torch.arange(2 * size * head_size, device=device).sin().view(2 * size, 1, head_size).to(dtype)
-        bounds = torch.tensor([0, size, 2 * size], dtype=torch.int32, device=device)
-
-        def plain(row: Tensor) -> Tensor:
-            batch = row.view(2, 1, size, head_size)
-            return torch.nn.functional.scaled_dot_product_attention(batch, batch, batch, is_causal=True).reshape_as(row)
-
-        found = _output_and_gradient(lambda row: causal(row, row, row, bounds, bounds, size, size), row)
-        return causal if torch.allclose(found, _output_and_gradient(plain, row), rtol=5e-2, atol=0.1) else None
-    except (ImportError, RuntimeError, TypeError):  # Its arguments change between versions, and old GPUs lack it.
+        found, expected = (_output_and_gradients(attend, row.split(heads, dim=1)) for attend in (packed, plain))
+    except RuntimeError:  # Old GPUs lack it, as do some head sizes.
         return None
+    return causal if (found - expected).norm() < 0.02 * expected.norm() else None
 
 
 @torch.enable_grad()
-def _output_and_gradient(attend: Callable[[Tensor], Tensor], row: Tensor) -> Tensor:
-    leaf = row.clone().requires_grad_()
-    output = attend(leaf)
-    return torch.stack([output.detach(), *torch.autograd.grad(output, leaf, row)])
+def _output_and_gradients(attend: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
+    leaves = [x.contiguous().requires_grad_() for x in inputs]
+    output = attend(*leaves)
+    return torch.cat([output.detach(), *torch.autograd.grad(output, leaves, leaves[0].detach())], dim=1).float()

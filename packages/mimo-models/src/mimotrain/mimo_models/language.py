@@ -18,9 +18,11 @@ from torch import Tensor
 
 from .context import own_part
 from .description import ModelDescription, layers_by_stage
-from .gated import Gate
-from .head import Head, OutputLayer
-from .layers import BuildOptions, Norm, attention_parts, layer_spec, mlp_parts, transformer_config
+from .head import OutputLayer, Targets
+from .layers import BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+from .linear import Embedding
+from .norms import Norm
+from .rotary import rotation_table
 from .settings import LanguageSettings
 
 
@@ -33,8 +35,9 @@ class LanguageModel(HybridModel):
         settings = description.settings.language
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
         block = "*E" if settings.num_experts else "*-"
+        attention = attention_parts(description.seq_length, settings.architecture == "qwen3", options.kernels.linears)
         layers = HybridStackSubmodules(
-            attention_layer=layer_spec(**attention_parts(settings.architecture == "qwen3", options.kernels.linears)),
+            attention_layer=layer_spec(**attention),
             mlp_layer=layer_spec(**mlp_parts(linears=options.kernels.linears)),
             moe_layer=layer_spec(**mlp_parts(experts=True)),
             final_norm=Norm,
@@ -53,23 +56,22 @@ class LanguageModel(HybridModel):
             vp_stage=chunk if options.chunks > 1 else None,
         )
         if self.post_process:
-            self.output_layer.__class__ = OutputLayer  # HybridModel has no say in which layer it builds.
-            # Targets are picked from the gathered row, so the layer itself has nothing left to gather.
-            self.output_layer.sequence_parallel = False
-            self.output_layer.allreduce_dgrad = groups.tp.size() > 1
+            OutputLayer.take_over(self.output_layer, description.vocab_size)
         self.settings = settings
         self.real_vocab_size = description.vocab_size
         if self.pre_process:
+            self.embedding.word_embeddings.__class__ = Embedding
             self.embedding.embedding_dropout = torch.nn.Identity()  # Llama has none.
         # Not a buffer, so that it stays fp32 when the model is cast.
         self.frequencies = _frequencies(settings)
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
+        self.summed_loss = False
+        """Set this to promise that the loss is the sum of the returned losses times `loss_mask`, and nothing else.
+
+        The output layer then takes its gradients in the forward pass, and computes no product twice.
+        """
         self.requires_grad_(not settings.frozen)
-        for module in self.modules() if options.kernels.compile else ():
-            # Matrix products and attention gain nothing, and their collectives would break the graphs.
-            if isinstance(module, Gate | torch.nn.RMSNorm):
-                module.compile(dynamic=True)
 
     def block_of(self, layer: int) -> int:
         """The block of the whole model that this stage's `layer` is half of."""
@@ -105,8 +107,8 @@ class LanguageModel(HybridModel):
                 hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
 
         self.frequencies = self.frequencies.to(position_ids.device)
-        angles = torch.outer(own_part(position_ids[0], cp).float(), self.frequencies).repeat(1, 2)
-        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=angles[:, None, None])
+        table = rotation_table(own_part(position_ids[0], cp), self.frequencies, self.config.params_dtype)
+        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -124,7 +126,6 @@ class LanguageModel(HybridModel):
     def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
         cp = self.pg_collection.cp
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        head = Head(self.output_layer, weight, self.real_vocab_size, self.pg_collection.tp)
         places = own_part(torch.arange(length, device=hidden.device), cp)
 
         def in_row(values: Tensor) -> Tensor:
@@ -134,11 +135,17 @@ class LanguageModel(HybridModel):
             return row.unsqueeze(0).clone()  # A forward step could not edit a view in place.
 
         if labels is None:
-            return in_row(head.logits(hidden))
+            return in_row(self.output_layer(hidden, weight))
+        weights = None
         if loss_mask is not None:
-            targets = own_part(loss_mask[0], cp).nonzero().squeeze(1).to(hidden.device, non_blocking=True)
-            hidden, places = hidden.index_select(0, targets), places[targets]
-        losses, choices = head.losses(hidden, labels[0, places], choose=not self.training)
+            mask = own_part(loss_mask[0], cp)
+            rows = mask.nonzero().squeeze(1)
+            if self.summed_loss:
+                weights = mask[rows].to(hidden.device, torch.float32, non_blocking=True)
+            if len(rows) < len(mask):
+                rows = rows.to(hidden.device, non_blocking=True)
+                hidden, places = hidden.index_select(0, rows), places[rows]
+        losses, choices = self.output_layer(hidden, weight, Targets(labels[0, places], not self.training, weights))
         self.first_choices = None if choices is None else in_row(choices)
         return in_row(losses)
 

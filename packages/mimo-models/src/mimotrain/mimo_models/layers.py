@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from .attention import FusedAttention
-from .gated import GatedMLP
+from .block import PreNormLayer
+from .experts import GroupedExperts, MixtureOfExperts
 from .kernels import Kernels
+from .mlp import BiasedMLP, GatedMLP
+from .norms import Norm
+from .self_attention import BidirectionalAttention, CausalAttention
 from .settings import TransformerSettings
 
 LINEARS = Kernels().linears
@@ -40,7 +42,6 @@ class BuildOptions:
     empty: bool = False
     """Leave the parameters unset on the host, where they take no memory, to be split first and filled then."""
     kernels: Kernels = field(default_factory=Kernels)
-    """For the language model."""
     feature_cache: Path | None = None
     """Where a frozen encoder keeps its features. It must lie whole on one stage, and not be `empty`."""
 
@@ -79,43 +80,34 @@ def transformer_config(
     return TransformerConfig(**common | specific)
 
 
-class Norm:
-    """Builds torch's norm. megatron-core's own builder refuses sequence parallelism, which only needs a mark."""
-
-    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
-        kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
-        norm: Any = kind(hidden_size, eps=eps)
-        norm.returns_residual = False
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
-
-
-def attention_parts(qk_norm: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
-    """The first half of a block, as fields of `TransformerLayerSubmodules`."""
+def attention_parts(
+    seq_length: int | None = None, qk_norm: bool = False, linears: MLPSubmodules = LINEARS
+) -> dict[str, Any]:
+    """The first half of a block, as fields of `TransformerLayerSubmodules`. With `seq_length`, it is causal."""
     submodules = SelfAttentionSubmodules(
         linear_qkv=linears.linear_fc1,
-        core_attention=FusedAttention,
+        core_attention=partial(FusedAttention, seq_length=seq_length or 0),
         linear_proj=linears.linear_fc2,
         q_layernorm=Norm if qk_norm else None,
         k_layernorm=Norm if qk_norm else None,
     )
-    attention = ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.arbitrary}, submodules=submodules)
-    return {"input_layernorm": Norm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
+    kind = CausalAttention if seq_length else BidirectionalAttention
+    attention = ModuleSpec(kind, params={"attn_mask_type": AttnMaskType.arbitrary}, submodules=submodules)
+    return {"input_layernorm": Norm, "self_attention": attention}
 
 
 def mlp_parts(experts: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
     """The second half of a block."""
     mlp = partial(_dense_mlp, submodules=linears)
     if experts:
-        mlp = partial(MoELayer, submodules=MoESubmodules(experts=partial(SequentialMLP, submodules=LINEARS)))
-    return {"pre_mlp_layernorm": Norm, "mlp": mlp, "mlp_bda": get_bias_dropout_add}
+        mlp = partial(MixtureOfExperts, submodules=MoESubmodules(experts=GroupedExperts))
+    return {"pre_mlp_layernorm": Norm, "mlp": mlp}
 
 
 def _dense_mlp(config: TransformerConfig, **kwargs: Any) -> MLP:
-    kind = GatedMLP if config.gated_linear_unit else MLP
+    kind = GatedMLP if config.gated_linear_unit else BiasedMLP
     return kind.as_mlp_submodule(config=config, **kwargs | {"ffn_hidden_size": config.ffn_hidden_size})
 
 
 def layer_spec(**parts: Any) -> ModuleSpec:
-    return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**parts))
+    return ModuleSpec(PreNormLayer, submodules=TransformerLayerSubmodules(**parts))

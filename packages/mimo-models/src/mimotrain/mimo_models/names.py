@@ -6,7 +6,7 @@ A logical parameter is the same under every layout: unsplit, unpadded, and with 
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -44,18 +44,20 @@ class Piece:
 
 def pieces_of(module: Any, prefix: str) -> dict[str, list[Piece]]:
     """For each parameter of a module that is not yet wrapped, by its name there: the pieces that it holds."""
-    return {
-        name: list(_pieces(module, f"{prefix}.{_logical_name(module, name)}", parameter))
-        for name, parameter in module.named_parameters()
-    }
+    pieces = {}
+    for key, parameter in module.named_parameters():
+        name = f"{prefix}.{_logical_name(module, key)}"
+        if ".experts." in key:
+            experts = module.get_submodule(key.partition(".experts.")[0]).local_expert_indices
+            pieces[key] = list(_expert_pieces(module, name, parameter, experts))
+        else:
+            pieces[key] = list(_pieces(module, name, parameter, parameter.shape, module.pg_collection.tp))
+    return pieces
 
 
 def _logical_name(module: Any, name: str) -> str:
     if name == "output_layer.weight" and module.share_embeddings_and_output_weights:
         return "embedding.weight"
-    if expert := re.search(r"\.experts\.local_experts\.(\d+)", name):
-        indices = module.get_submodule(name[: expert.start()]).local_expert_indices
-        name = name.replace(expert[0], f".experts.{indices[int(expert[1])]}")
     if layer := re.match(r"decoder\.layers\.(\d+)\.", name):
         name = f"layers.{module.block_of(int(layer[1]))}.{name[layer.end() :]}"
     for pattern, replacement in _RENAMES:
@@ -63,19 +65,27 @@ def _logical_name(module: Any, name: str) -> str:
     return name
 
 
-def _pieces(module: Any, name: str, parameter: Tensor) -> Iterator[Piece]:
-    group = module.pg_collection.expt_tp if ".experts." in name else module.pg_collection.tp
+def _expert_pieces(module: Any, name: str, parameter: Tensor, experts: list[int]) -> Iterator[Piece]:
+    """The parameter holds the weights of the rank's `experts`, one below the other."""
+    rows = len(parameter) // len(experts)
+    for place, expert in enumerate(experts):
+        own_name, shape = name.replace(".experts.", f".experts.{expert}."), (rows, parameter.size(1))
+        for piece in _pieces(module, own_name, parameter, shape, module.pg_collection.expt_tp):
+            yield replace(piece, rows=slice(place * rows + piece.rows.start, place * rows + piece.rows.stop))
+
+
+def _pieces(module: Any, name: str, parameter: Tensor, held_shape: tuple[int, ...], group: Any) -> Iterator[Piece]:
     split = getattr(parameter, "tensor_model_parallel", False)
     axis = parameter.partition_dim if split else 0  # type: ignore[attr-defined]
     rank, ranks = (group.rank(), group.size()) if split else (0, 1)
 
     def piece(name: str, total: int, start: int, count: int, first_row: int = 0) -> Piece:
         """`count` indices from `start` along the split axis, which has `total` in all."""
-        shape, box = list(parameter.shape), [slice(0, size) for size in parameter.shape]
+        shape, box = list(held_shape), [slice(0, size) for size in held_shape]
         shape[axis], box[axis] = total, slice(start, start + count)
         return Piece(name, tuple(shape), tuple(box), slice(first_row, first_row + box[0].stop - box[0].start))
 
-    held = parameter.size(axis)
+    held = held_shape[axis]
     first = rank * held
     if ".linear_qkv." in name:
         # Rows run group by group: the group's query heads, then its key head, then its value head.

@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from .layers import Norm
+from .norms import Norm
 from .settings import EncoderSettings
 
 
@@ -23,9 +23,9 @@ class VisionStem(torch.nn.Module):
         self.norm = Norm(config, width, settings.layernorm_epsilon) if clip else torch.nn.Identity()
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Returns [tokens, images, width]."""
+        """Returns [images, tokens, width]."""
         pixels = inputs["pixel_values"].to(self.position_embedding.dtype)
-        tokens = self.patch_embedding(pixels).flatten(2).permute(2, 0, 1)
+        tokens = self.patch_embedding(pixels).flatten(2).mT
         if self.class_token is not None:
-            tokens = torch.cat([self.class_token.expand(1, len(pixels), -1), tokens])
-        return self.norm(tokens + self.position_embedding.unsqueeze(1)).contiguous()
+            tokens = torch.cat([self.class_token.expand(len(pixels), 1, -1), tokens], dim=1)
+        return self.norm((tokens + self.position_embedding).contiguous())

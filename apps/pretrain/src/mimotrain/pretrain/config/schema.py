@@ -84,9 +84,9 @@ class PerformanceSettings(Section):
     feature_cache: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     """A folder in which frozen encoders keep their features, for later epochs and other runs."""
     transformer_engine: bool | None = None
-    """Transformer Engine's linear layers, which need a GPU. Default: wherever they are installed and can be used."""
-    compile: bool = False
-    """Fuse the language model's norms and activations with torch.compile. On a CPU, this needs a C++ compiler."""
+    """Transformer Engine's linear layers in the language model, in place of ours. They need a GPU. Default: off."""
+    compile: bool | None = None
+    """Fuse elementwise work with torch.compile. On a CPU, this needs a C++ compiler. Default: on a GPU."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
 

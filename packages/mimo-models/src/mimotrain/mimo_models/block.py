@@ -1,0 +1,44 @@
+"""megatron-core's transformer layer, with only the steps that these models take."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor
+
+from .fusion import Fusion
+
+
+class PreNormLayer(TransformerLayer):
+    """Attention, an MLP, or both, each between a norm and a residual sum.
+
+    The general `forward` costs the host more time than a small layer's kernels take on a GPU.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.bias_add = _BiasAdd()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None, rotary_pos_emb: Tensor | None = None, **unused: Any
+    ) -> tuple[Tensor, None]:
+        hidden = hidden_states
+        if not isinstance(self.self_attention, IdentityOp):
+            normed = self.input_layernorm(hidden)
+            branch = self.self_attention(normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb)
+            hidden = self._add(hidden, *branch)
+        if not isinstance(self.mlp, IdentityOp):
+            hidden = self._add(hidden, *self.mlp(self.pre_mlp_layernorm(hidden)))
+        return hidden, None
+
+    def _add(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Any:
+        if self.training and self.hidden_dropout:
+            return residual + F.dropout(branch if bias is None else branch + bias, self.hidden_dropout)
+        return residual + branch if bias is None else self.bias_add(residual, branch, bias)
+
+
+class _BiasAdd(Fusion):
+    @staticmethod
+    def formula(residual: Tensor, branch: Tensor, bias: Tensor) -> Tensor:  # type: ignore[override]
+        return (branch + bias).add_(residual)

@@ -1,0 +1,79 @@
+"""The MLPs of a block, with fewer passes over memory than megatron-core's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor
+
+from .fusion import Fusion
+
+
+class GatedMLP(MLP):
+    """The language model's MLP."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.swiglu = SwiGLU()
+
+    def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
+        return self.linear_fc2(self.swiglu(self.linear_fc1(hidden_states)[0]))
+
+
+class BiasedMLP(MLP):
+    """An encoder's MLP."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.bias_activation = BiasActivation()
+
+    def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
+        inner, bias = self.linear_fc1(hidden_states)
+        return self.linear_fc2(self.bias_activation(inner, bias, self.activation_func))
+
+
+class BiasActivation(Fusion):
+    @staticmethod
+    def formula(x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
+        return activation(x + bias)
+
+    def eager(self, x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
+        return activation(x + bias if torch.is_grad_enabled() and x.requires_grad else x.add_(bias))
+
+
+class SwiGLU(Fusion):
+    """Takes the gate and the up projection side by side, and for experts each row's routing weight."""
+
+    @staticmethod
+    def formula(both: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        gate, up = both.chunk(2, dim=-1)
+        return _weighted(F.silu(gate) * up, weights)
+
+    def eager(self, both: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return _weighted(_SwiGLU.apply(both), weights)
+
+
+def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
+    return rows if weights is None else (rows * weights).to(rows.dtype)
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Keeps only its input, and writes both halves of the gradient straight into one tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
+        gate, up = both.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (both,) = ctx.saved_tensors
+        gate, up = both.chunk(2, dim=-1)
+        result = torch.empty_like(both)
+        to_gate, to_up = result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=to_gate), gate, grad_input=to_gate)
+        torch.ops.aten.silu.out(gate, out=to_up).mul_(grad)
+        return result

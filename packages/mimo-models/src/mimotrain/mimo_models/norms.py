@@ -1,0 +1,44 @@
+"""The norms of a block."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+
+class Norm:
+    """Builds a norm. megatron-core's own builder refuses sequence parallelism, which only needs a mark."""
+
+    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
+        kind = RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+        norm: Any = kind(hidden_size, eps=eps)
+        norm.returns_residual = False
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """torch's, which is one kernel on a GPU, but on a CPU a chain of operations that keeps two copies of its input."""
+
+    def forward(self, x: Tensor) -> Any:
+        return super().forward(x) if x.is_cuda else _RMSNorm.apply(x, self.weight, self.eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = norms.square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        scaled = grad * scale
+        products = (scaled * x).flatten(0, -2)
+        to_weight = products.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        along_x = (products @ weight.float()).view_as(scale).mul_(scale.square())
+        return scaled.mul_(weight).addcmul_(x, along_x, value=-1 / x.size(-1)).to(x.dtype), to_weight, None

@@ -1,0 +1,55 @@
+"""megatron-core's self-attention, with a shorter way from the projection to the kernel."""
+
+from typing import Any
+
+from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region, checkpoint
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from .rotary import HeadNorms, SplitAndRotate
+
+
+class _Attention(SelfAttention):
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor | None) -> Any:
+        if self.checkpoint_core_attention and self.training:
+            return checkpoint(self.core_attention, False, query, key, value, cu_seqlens)
+        return self.core_attention(query, key, value, cu_seqlens)
+
+
+class CausalAttention(_Attention):
+    """The language model's attention, over a packed row of [tokens, 1, hidden]."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.split_and_rotate = SplitAndRotate()
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
+        """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`."""
+        mixed, _ = self.linear_qkv(hidden_states)
+        tp, groups, size = self.pg_collection.tp, self.config.num_query_groups, self.config.kv_channels
+        sharing = max(1, tp.size() // groups)
+        if sharing > 1:  # Several ranks share a key head. Each takes their whole group, and then its own queries.
+            mixed = all_gather_last_dim_from_tensor_parallel_region(mixed, group=tp)
+            mixed = mixed.chunk(groups, dim=-1)[tp.rank() // sharing].contiguous()
+        mixed = mixed.view(len(mixed), -1, self.config.num_attention_heads // groups + 2, size)
+        query, key, value = self.split_and_rotate(mixed, rotary_pos_emb, self._head_norms())
+        if sharing > 1:
+            query = query.chunk(sharing, dim=1)[tp.rank() % sharing]
+        return self.linear_proj(self._attend(query, key, value, attention_mask).flatten(1).unsqueeze(1))
+
+    def _head_norms(self) -> HeadNorms | None:
+        if self.q_layernorm is None:
+            return None
+        weights = self.q_layernorm.weight, self.k_layernorm.weight
+        ensure_params_ready(weights)  # Their modules are not called, so no hook waits for an overlapped gather.
+        return *weights, self.config.layernorm_epsilon
+
+
+class BidirectionalAttention(_Attention):
+    """An encoder's attention, over [items, tokens, hidden]. In that order, the kernel needs no copy in or out."""
+
+    def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
+        mixed, _ = self.linear_qkv(hidden_states)
+        query, key, value = mixed.unflatten(2, (-1, 3, self.config.kv_channels)).unbind(3)
+        return self.linear_proj(self._attend(query, key, value, None).flatten(2))
