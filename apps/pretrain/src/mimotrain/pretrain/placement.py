@@ -9,7 +9,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
-from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, WeightSource, build_module, fill_run
+from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, Piece, WeightSource, build_module, fill_run
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.tf32 import disable_tf32
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
@@ -68,12 +68,14 @@ class Seat:
         )
 
     def build(
-        self, description: ModelDescription, weights: Callable[[str], WeightSource], training: bool = True
+        self, description: ModelDescription, weights: Callable[[str], WeightSource | None], training: bool = True
     ) -> dict[str, ParallelModule]:
+        """Builds and wraps this rank's modules. One without `weights` holds zeros: load it, then `finish_loading`."""
         parallel, modules = self.config.parallel, {}
         if self.config.precision == "fp32":
             disable_tf32()
         for name, groups in self.groups.items():
+            given = weights(name)
             options = BuildOptions(
                 dtype=self.dtype,
                 chunks=parallel.language.vpp,
@@ -82,9 +84,9 @@ class Seat:
                 recompute=parallel.recompute_granularity,
                 empty=parallel.uses_fsdp,
                 kernels=self.kernels,
-                feature_cache=self.config.performance.feature_cache,
+                feature_cache=self.config.performance.feature_cache if given else None,
             )
-            source = weights(name)
+            source = given or self._zeros
             chunks = build_module(description, name, groups, device=self.world.device, options=options, weights=source)
             for chunk in () if training else chunks:
                 chunk.requires_grad_(False)  # So that the wrapper makes no room for gradients.
@@ -96,6 +98,17 @@ class Seat:
                     fill_run(shard.weight, shard.start, shard.shape, chunks[shard.chunk].pieces[shard.name], source)
                 modules[name].publish_weights()
         return modules
+
+    def finish_loading(self, modules: dict[str, ParallelModule]) -> None:
+        """Does what depends on the weights, for modules that were built without them."""
+        for name, module in modules.items():
+            module.publish_weights()
+            if (cache := self.config.performance.feature_cache) and name != "language":
+                for encoder in module.unwrapped if self.config.model.encoders[name].frozen else ():
+                    encoder.keep_features(cache)
+
+    def _zeros(self, piece: Piece) -> torch.Tensor:
+        return torch.zeros((), device=self.world.device).expand([side.stop - side.start for side in piece.box])
 
     def runner(self, modules: dict[str, ParallelModule]) -> StepRunner:
         placements = {name: self._placement(name) for name in self.config.model.encoders}

@@ -4,12 +4,12 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import CheckpointException
 
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.manifest import Manifest, StoredFile
 from mimotrain.pretrain.checkpoints.state import state_boxes
+from mimotrain.pretrain.checkpoints.tensors import write_tensors
 from mimotrain.pretrain.output_dir import write_config
 from mimotrain.pretrain.records import Hook, RunError, RunInfo, StepRecord
 from mimotrain.pretrain.run import Run
@@ -61,11 +61,7 @@ def save(run: Run) -> None:
             )
 
     def write() -> None:
-        tensors = {str(index): box for index, box in enumerate(state_boxes(run.modules, run.optimizer, saving=True))}
-        try:
-            dist_checkpointing.save(tensors, str(draft), validate_access_integrity=False)
-        except OSError as error:  # This rank's alone: the others wait in megatron-core's barrier.
-            raise RunError(f"cannot save to {folder}: {_cause(error, output_dir)}") from None
+        write_tensors(draft, state_boxes(run.modules, run.optimizer, saving=True), world.host_group)
 
     def commit() -> None:
         # Each rank has hashed the file that it wrote, which its own machine has cached.

@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
@@ -11,7 +12,7 @@ from mimotrain.mimo_models import WeightSource, starting_weights
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.checkpoints.origin import Origin
-from mimotrain.pretrain.checkpoints.state import state_boxes
+from mimotrain.pretrain.checkpoints.state import state_boxes, weight_boxes
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.feed import Feed, open_source
@@ -57,21 +58,29 @@ def set_up(
     description = description_of(config, tokenizer)
     reader = TensorReader(origin.checkpoint.path) if origin.checkpoint else None
 
-    def weights(name: str) -> WeightSource:
-        return reader.weights if reader and name in origin.modules else starting_weights(description, name, config.seed)
+    def weights(name: str) -> WeightSource | None:
+        return None if name in origin.modules else starting_weights(description, name, config.seed)
 
     modules = seat.build(description, weights)
+    stored = {name: module for name, module in modules.items() if name in origin.modules}
+    unread = weight_boxes(stored)
+    if reader and not origin.resumed:  # Before the optimizer copies its master weights from them.
+        reader.fill(unread)
     optimizer = Optimizer(config, plan.horizon, modules, world.device)
     session = (config, world, seat, tokenizer, forward_step, modules, seat.runner(modules), Progress())
     run = Run(*session, origin, plan, train, valid, optimizer)
     if reader and origin.resumed:
-        _resume(run, origin.resumed, reader)
+        _resume(run, origin.resumed, reader, unread)
+    seat.finish_loading(stored)
     return run
 
 
-def _resume(run: Run, manifest: Manifest, reader: TensorReader) -> None:
+def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[ShardedTensor]) -> None:
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
-    reader.fill(state_boxes(run.modules, run.optimizer, saving=False))
+    # Where the optimizer updates the model's own weights and not a copy, they are read once.
+    taken = {box.data.untyped_storage().data_ptr() for box in weights}
+    state = state_boxes(run.modules, run.optimizer, saving=False)
+    reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in taken)])
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)
     run.train.skipped.update(manifest.skipped_records)

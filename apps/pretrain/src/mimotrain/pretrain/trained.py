@@ -11,6 +11,7 @@ import transformers
 from mimotrain import pgroups
 from mimotrain.data_collate import end_of_turn_ids, prompt_batch
 from mimotrain.mimo_models import Export
+from mimotrain.pretrain.checkpoints.state import weight_boxes
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError, module_shapes
@@ -90,7 +91,9 @@ def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dt
 def _open(checkpoint: Checkpoint, config: Config) -> Session:
     world = pgroups.start()
     seat = Seat.take(config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None)
-    tokenizer, weights = tokenizer_of(config), TensorReader(checkpoint.path).weights
-    modules = seat.build(description_of(config, tokenizer), lambda name: weights, training=False)
+    tokenizer = tokenizer_of(config)
+    modules = seat.build(description_of(config, tokenizer), lambda name: None, training=False)
+    TensorReader(checkpoint.path).fill(weight_boxes(modules))
+    seat.finish_loading(modules)
     step, progress = with_state(default_forward_step), checkpoint.manifest.progress
     return Session(config, world, seat, tokenizer, step, modules, seat.runner(modules), progress)

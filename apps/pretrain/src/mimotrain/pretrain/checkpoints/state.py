@@ -6,13 +6,29 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from mimotrain.pretrain.checkpoints.tensors import boxes
 from mimotrain.pretrain.optimizer import Optimizer
-from mimotrain.schedules import ParallelModule
+from mimotrain.schedules import ParallelModule, flat, shards_of
+
+
+def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
+    """Returns views of the weights that the modules hold. Call this before the optimizer adds its master weights."""
+    found: list[ShardedTensor] = []
+    for module in modules.values():
+        if module.sharded:
+            for shard in shards_of(module):
+                pieces = module.unwrapped[shard.chunk].pieces[shard.name]
+                found += boxes("weight", shard.weight, shard.start, shard.shape, pieces)
+        else:
+            for chunk in module.unwrapped:
+                for name, pieces in chunk.pieces.items():
+                    parameter = chunk.get_parameter(name)
+                    found += boxes("weight", flat(parameter), 0, parameter.shape, pieces)
+    return found
 
 
 def state_boxes(
     modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, saving: bool
 ) -> Iterator[ShardedTensor]:
-    """For saving, what no other rank saves. For loading, what the optimizer owns; the model has its weights."""
+    """For saving, what no other rank saves. For loading, what the optimizer updates."""
     for name, module in modules.items():
         for shard in optimizer.shards[name]:
             if shard.primary if saving else shard.trainable:

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch import Tensor
 
 from mimotrain.mimo_models import Piece
@@ -49,6 +52,29 @@ def _sharded(key: str, data: Tensor, shape: Sequence[int], offset: Sequence[int]
     return ShardedTensor(key, data, data.dtype, tuple(data.shape), tuple(shape), tuple(offset), None)
 
 
+def write_tensors(folder: Path, sources: Iterable[ShardedTensor], group: dist.ProcessGroup) -> None:
+    """Writes the files that `dist_checkpointing.save` would. Every rank calls this, with boxes that no other has.
+
+    That function gathers the ranks' plans over the default group, for which NCCL takes GPU memory on rank 0 for every
+    peer. Here they travel over `group`.
+    """
+    by_key: dict[str, list[Any]] = {}
+    for source in sources:
+        by_key.setdefault(source.key, []).append(source)
+    if group.rank() == 0:  # megatron-core's loader expects this entry, empty or not.
+        common = ShardedObject("common_state", {}, global_shape=(1,), global_offset=(0,))
+        by_key[common.unique_key] = [common]
+    dcp.save(
+        mcore_to_pyt_state_dict(by_key),
+        # Copying ahead would take a GPU even in a job on the CPU.
+        storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+        planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        process_group=group,
+    )
+    if group.rank() == 0:
+        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+
+
 class TensorReader:
     """Reads any box of a checkpoint's tensors, without the other ranks, and runs no code from the files."""
 
@@ -56,6 +82,7 @@ class TensorReader:
         self._folder, self._storage = folder, _Storage(folder)
 
     def fill(self, targets: Iterable[ShardedTensor]) -> None:
+        """Reads into all of `targets` in one load, which passes one stored box at a time through host memory."""
         stored, by_key = self._storage.read_metadata().state_dict_metadata, dict[str, list[ShardedTensor]]()
         for target in targets:
             # torch would leave what lies outside the stored tensor as it is.
@@ -76,11 +103,8 @@ class TensorReader:
 
     def whole(self, name: str) -> Tensor:
         shape = tuple(self._storage.read_metadata().state_dict_metadata[f"weight/{name}"].size)
-        return self.weights(Piece(name, shape, tuple(slice(0, size) for size in shape), slice(0, shape[0])))
-
-    def weights(self, piece: Piece) -> Tensor:
-        values = torch.empty([side.stop - side.start for side in piece.box])
-        self.fill([_sharded(f"weight/{piece.name}", values, piece.shape, [side.start for side in piece.box])])
+        values = torch.empty(shape)
+        self.fill([_sharded(f"weight/{name}", values, shape, [0] * len(shape))])
         return values
 
 
