@@ -23,9 +23,14 @@ _NAMES_IN_MODULES: dict[str, dict[str, object]] = {
         "_get_cuda_rng_state": cpu_view.get_rng_state,
         "_set_cuda_rng_state": cpu_view.set_rng_state,
     },
-    # Where Transformer Engine or Apex is installed, it would take their Adam, which needs a GPU.
-    "optimizer": {"USING_PYTORCH_OPTIMIZER": True},
     "distributed.torch_fully_sharded_data_parallel": {"DeviceMesh": cpu_view.CpuDeviceMesh},
+    # Where Transformer Engine is installed, these take its code without being asked, and that needs a GPU.
+    "extensions.transformer_engine": {"te_general_gemm": None},
+    "optimizer": {"USING_PYTORCH_OPTIMIZER": True},
+    "tensor_parallel.layers": {"HAVE_TE": False},
+    "transformer.attention": {"SplitAlongDim": None},
+    "transformer.moe.moe_utils": {"te_general_gemm": None},
+    "transformer.transformer_block": {"get_cpu_offload_context": None},
 }
 
 
