@@ -21,16 +21,16 @@ MODELS = {
 }
 # The model, which has an image and an audio encoder; ranks; layout; host synchronisations per step on the worst rank.
 CASES = [
-    ("bf16", 1, "", 6),
-    ("experts", 1, "", 10),
-    ("bf16", 2, "zero; image colocated dp=1 tp=2", 8),
-    long("fp32", 1, "full", 6),
-    long("frozen", 2, "", 8),
-    long("experts", 2, "ep=2", 10),
-    long("bf16", 2, "tp=2 sp", 8),
-    long("bf16", 2, "cp=2", 8),
-    long("bf16", 2, "pp=2", 12),
-    long("bf16", 2, "; image separate", 8),
+    ("bf16", 1, "", 2),
+    ("experts", 1, "", 6),
+    ("bf16", 2, "zero; image colocated dp=1 tp=2", 2),
+    long("fp32", 1, "full", 2),
+    long("frozen", 2, "", 2),
+    long("experts", 2, "ep=2", 4),
+    long("bf16", 2, "tp=2 sp", 2),
+    long("bf16", 2, "cp=2", 2),
+    long("bf16", 2, "pp=2", 6),
+    long("bf16", 2, "; image separate", 2),
 ]
 
 

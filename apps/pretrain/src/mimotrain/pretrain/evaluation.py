@@ -11,6 +11,7 @@ from mimotrain.pretrain.feed import Feed
 from mimotrain.pretrain.records import EvalRecord, Example, Hook, StepRecord
 from mimotrain.pretrain.run import Run
 from mimotrain.pretrain.session import Session
+from mimotrain.schedules import Reduction
 
 _EXAMPLES = 5
 
@@ -40,8 +41,13 @@ def evaluate(run: Session, feed: Feed, size: int) -> EvalRecord:
     verdicts: Counter[bool] = Counter()
     examples: dict[int, Example] = {}
     bad: dict[int, str] = {}
-    for step in feed.steps(batched(range(len(feed.corpus)), size)):
-        result = run.run_micro_batches(step, training=False)
+    steps = feed.steps(batched(range(len(feed.corpus)), size))
+    for step in steps:
+        reduction = Reduction(run.world.device)
+        pending = run.run_micro_batches(step, reduction, training=False)
+        steps.read_ahead(reduction)
+        reduction.run()
+        result = pending()
         for name, (total, count) in {**result.reports, "loss": (result.loss_sum, result.targets)}.items():
             sums.update({name: total})
             counts.update({name: count})

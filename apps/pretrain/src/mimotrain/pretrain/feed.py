@@ -13,6 +13,7 @@ from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.builtin_data import resolve_source
 from mimotrain.pretrain.config import Config
+from mimotrain.schedules import Pending, Reduction
 
 
 def open_source(
@@ -57,14 +58,40 @@ class Feed:
             digest.update(f"{share} of {len(ids)};".encode())
         return digest.hexdigest()
 
-    def steps(self, sample_ids: Iterable[Sequence[int]]) -> Iterator[StepData]:
+    def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
         # An encoder with a layout of its own has its items balanced apart from the language model's samples.
         costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
-        for step in load_steps(self.corpus, sample_ids, self.share, costs):
-            # Only the ranks that decode a file can see that it is damaged.
-            failures = {i: why for found in self.world.share(step.failed or None).values() for i, why in found.items()}
-            if failures:
-                step.skip(failures)
-                self.skipped.update(failures)
-                self.corpus.check_skipped(self.skipped)
-            yield step
+        return Steps(self, load_steps(self.corpus, sample_ids, self.share, costs))
+
+
+class Steps(Iterator[StepData]):
+    """Iterates over a feed's steps. A record that any rank fails to decode loses its targets on all, or stops all.
+
+    Only the ranks that decode a file can see that it is damaged. After `read_ahead` they have said so in the previous
+    step's reduction, so that a step of sound records needs no exchange of its own, and no step has to run twice.
+    """
+
+    def __init__(self, feed: Feed, loaded: Iterator[StepData]) -> None:
+        self._feed, self._loaded = feed, loaded
+        self._ahead: tuple[StepData | Exception, Pending[bool]] | None = None
+
+    def read_ahead(self, reduction: Reduction) -> None:
+        """Loads the next step. Every rank must call this, and run `reduction` before it asks for that step."""
+        step: StepData | Exception
+        try:
+            step = next(self._loaded)
+        except Exception as error:  # Raised in its turn, so that the current step is still logged and saved.
+            step = error
+        self._ahead = step, reduction.any(isinstance(step, StepData) and bool(step.failed))
+
+    def __next__(self) -> StepData:
+        (step, may_have_failed), self._ahead = self._ahead or (next(self._loaded), lambda: True), None
+        if isinstance(step, Exception):
+            raise step
+        feed = self._feed
+        if may_have_failed() and (found := feed.world.share(step.failed or None)):
+            failures = {sample_id: why for theirs in found.values() for sample_id, why in theirs.items()}
+            step.skip(failures)
+            feed.skipped.update(failures)
+            feed.corpus.check_skipped(feed.skipped)
+        return step

@@ -21,6 +21,7 @@ from mimotrain.pretrain.set_up import set_up
 from mimotrain.pretrain.step import train_step
 from mimotrain.pretrain.stopping import Stopper
 from mimotrain.pretrain.summary import describe
+from mimotrain.schedules import Reduction
 
 
 def pretrain(
@@ -53,10 +54,15 @@ def pretrain(
 
 
 def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
-    started = time.perf_counter()
-    for data in run.train.steps(_samples_by_step(run)):
-        record = train_step(run, data, started)
-        if not record.last and (reason := stopper.reason(run.world, record.step)):
+    started, steps = time.perf_counter(), run.train.steps(_samples_by_step(run))
+
+    def add_flags(reduction: Reduction) -> None:
+        steps.read_ahead(reduction)
+        stopper.poll(reduction, run.progress.step + 1)
+
+    for data in steps:
+        record = train_step(run, data, started, add_flags)
+        if not record.last and (reason := stopper.reason(run.world)):
             yield dataclasses.replace(record, last=True, stopped_by=reason)
             return
         yield record

@@ -17,7 +17,16 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from mimotrain.pretrain.config import Config, Horizon, OptimizerSettings
-from mimotrain.schedules import ParallelModule, Shard, flat, norms, scale_gradients, shards_of
+from mimotrain.schedules import (
+    ParallelModule,
+    Pending,
+    Reduction,
+    Shard,
+    flat,
+    scale_gradients,
+    shards_of,
+    squared_norms,
+)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -68,8 +77,9 @@ class Optimizer:
         """The rate that the next update applies to a module, or else to those without a rate of their own."""
         return self._scheduler.get_lr(self._settings.lr_range(module, projector))
 
-    def parameter_norm(self) -> float:
-        return math.hypot(*norms(self.shards, "weight", self._device).values())
+    def parameter_norm(self, reduction: Reduction) -> Pending[float]:
+        squares = reduction.sum(squared_norms(self.shards, "weight", self._device))
+        return lambda: math.hypot(*squares().sqrt().tolist())
 
     def advance(self, samples: int) -> None:
         self._scheduler.step(samples)
@@ -94,11 +104,12 @@ class Optimizer:
         for optimizer in self._optimizers.values():
             optimizer.zero_grad()
 
-    def gradient_norms(self, targets: float) -> dict[str, float]:
-        """Each module's, for summed gradients that are yet to be divided by `targets`."""
+    def gradient_norms(self, reduction: Reduction) -> Pending[dict[str, float]]:
+        """Gives the norm of each module's summed gradients, which are yet to be divided by the number of targets."""
         for optimizer in self._optimizers.values():
             optimizer.prepare_grads()
-        return {name: norm / (targets or 1) for name, norm in norms(self.shards, "grad", self._device).items()}
+        squares = reduction.sum(squared_norms(self.shards, "grad", self._device))
+        return lambda: dict(zip(self.shards, squares().sqrt().tolist(), strict=True))
 
     def update(self, targets: float, grad_norm: float) -> None:
         """Divides and clips the gradients, in one pass, and updates. Call `gradient_norms` first."""

@@ -11,7 +11,7 @@ from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.forward import State, StatefulForwardStep
 from mimotrain.pretrain.placement import Seat
 from mimotrain.pretrain.records import Progress
-from mimotrain.schedules import ParallelModule, StepResult, StepRunner
+from mimotrain.schedules import ParallelModule, Pending, Reduction, StepResult, StepRunner
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Session:
     runner: StepRunner
     progress: Progress
 
-    def run_micro_batches(self, data: StepData, *, training: bool) -> StepResult:
+    def run_micro_batches(self, data: StepData, reduction: Reduction, *, training: bool) -> Pending[StepResult]:
         groups = self.seat.groups
         state = State(self.config, self.progress, training, groups.get("language"), self.tokenizer)
 
@@ -33,4 +33,4 @@ class Session:
             pgroups.seed_rngs(groups[module], self.config.seed, module, self.progress.consumed_samples)
 
         step = partial(self.forward_step, state)
-        return self.runner.run(step, data.micro_batches, data.rounds, training=training, seed=seed)
+        return self.runner.launch(step, data.micro_batches, data.rounds, reduction, training=training, seed=seed)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +11,7 @@ from mimotrain.pretrain.guard import fault
 from mimotrain.pretrain.records import Progress, RunError, StepRecord
 from mimotrain.pretrain.run import Run
 from mimotrain.pretrain.throughput import throughput
-from mimotrain.schedules import StepResult
+from mimotrain.schedules import Reduction, StepResult
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,19 @@ class _Attempt:
     @classmethod
     def make(cls, run: Run, data: StepData) -> Self:
         run.optimizer.zero_grad()
-        result = run.run_micro_batches(data, training=True)
-        grad_norms = run.optimizer.gradient_norms(result.targets)
+        reduction = Reduction(run.world.device)
+        pending, norms = run.run_micro_batches(data, reduction, training=True), run.optimizer.gradient_norms(reduction)
+        reduction.run()
+        result = pending()
+        grad_norms = {name: norm / (result.targets or 1) for name, norm in norms().items()}
         return cls(result, grad_norms, fault(run, data, result, grad_norms))
 
 
-def train_step(run: Run, data: StepData, started: float) -> StepRecord:
+def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Reduction], None]) -> StepRecord:
+    """Runs a step with two reductions: one decides on the update, and the other checks and reports it.
+
+    Unless the step is the last, `add_flags` adds to the second what the ranks must agree on before another.
+    """
     step, size = run.progress.step + 1, len(data.sample_ids)
     attempt, warnings = _checked_attempt(run, data, step)
     result, grad_norm = attempt.result, math.hypot(*attempt.grad_norms.values())
@@ -37,9 +45,16 @@ def train_step(run: Run, data: StepData, started: float) -> StepRecord:
     if loss is not None and not attempt.fault:
         run.optimizer.update(result.targets, grad_norm)
         run.recent_losses.append(loss)
-    if not math.isfinite(params_norm := run.optimizer.parameter_norm()):
+
+    reduction, last = Reduction(run.world.device), step == run.plan.horizon.train_iters
+    norm, times = run.optimizer.parameter_norm(reduction), run.runner.times(reduction)
+    speed = throughput(run, data.sample_ids, reduction)
+    if not last:
+        add_flags(reduction)
+    reduction.run()
+    if not math.isfinite(params_norm := norm()):
         raise RunError(f"step {step}: the update left weights that are not finite, and was not saved. Lower the LR.")
-    lr, metrics = run.optimizer.lr(), _metrics(run, attempt)
+    lr, metrics = run.optimizer.lr(), _metrics(run, attempt, times())
 
     run.optimizer.advance(size)
     consumed = run.progress.consumed_samples + size
@@ -56,11 +71,11 @@ def train_step(run: Run, data: StepData, started: float) -> StepRecord:
         target_tokens=round(result.targets) if math.isfinite(result.targets) else 0,
         skipped=loss is None or bool(attempt.fault),
         step_time_s=seconds,
-        last=step == run.plan.horizon.train_iters,
+        last=last,
         sample_ids=tuple(data.sample_ids),
         bad_records=tuple(data.skipped.values()),
         warnings=tuple(warnings),
-        metrics=metrics | throughput(run, data.sample_ids, seconds),
+        metrics=metrics | speed(seconds),
     )
 
 
@@ -84,9 +99,9 @@ def _checked_attempt(run: Run, data: StepData, step: int) -> tuple[_Attempt, lis
     return attempt, warnings
 
 
-def _metrics(run: Run, attempt: _Attempt) -> dict[str, float]:
+def _metrics(run: Run, attempt: _Attempt, times: Mapping[str, tuple[float, float]]) -> dict[str, float]:
     metrics = {name: total / count for name, (total, count) in attempt.result.reports.items() if count}
-    for name, (computing, waiting) in attempt.result.times.items():
+    for name, (computing, waiting) in times.items():
         values = {"lr": run.optimizer.lr(name), "grad_norm": attempt.grad_norms[name]}
         if name != "language":
             values["projector_lr"] = run.optimizer.lr(name, projector=True)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from mimotrain.pgroups import World
 from mimotrain.pretrain.config import TrainSettings
 from mimotrain.pretrain.records import STOP_FILE_VARIABLE, STOPPING
+from mimotrain.schedules import Pending, Reduction
 
 
 class Stopper:
@@ -20,6 +21,8 @@ class Stopper:
         self._settings, self._started = settings, time.monotonic()
         self._signal: str | None = None
         self._handlers: dict[int, Any] = {}
+        self._reason: str | None = None
+        self._anyone: Pending[bool] = lambda: False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -37,8 +40,8 @@ class Stopper:
             os.write(2, STOPPING)
         self._signal = signal.Signals(number).name
 
-    def reason(self, world: World, step: int) -> str | None:
-        """Why the run stops after `step`, if it does. Every rank must call this."""
+    def poll(self, reduction: Reduction, step: int) -> None:
+        """Tells the other ranks, through `reduction`, whether this one wants to stop after `step`."""
         interval, minutes, mine = self._settings.exit_interval, self._settings.exit_duration_in_mins, self._signal
         if interval and step % interval == 0:
             mine = "train.exit_interval"
@@ -46,4 +49,8 @@ class Stopper:
             mine = "train.exit_duration_in_mins"
         elif (request := os.environ.get(STOP_FILE_VARIABLE)) and os.path.exists(request):
             mine = Path(request).read_text() or "a signal"
-        return next(iter(world.share(mine).values()), None)
+        self._reason, self._anyone = mine, reduction.any(mine is not None)
+
+    def reason(self, world: World) -> str | None:
+        """Returns why the run stops after the step that was polled, if it does. Every rank must call this."""
+        return next(iter(world.share(self._reason).values())) if self._anyone() else None

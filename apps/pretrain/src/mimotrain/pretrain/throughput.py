@@ -2,30 +2,34 @@
 
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 
 from mimotrain.pretrain.config.hardware import gpu_named
 from mimotrain.pretrain.feed import sample_flops
 from mimotrain.pretrain.run import Run
+from mimotrain.schedules import Reduction
 
 
-def throughput(run: Run, sample_ids: Sequence[int], seconds: float) -> dict[str, float]:
-    """Every rank must call this. The FLOPs leave out recomputation, and features that came from the cache."""
+def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Callable[[float], dict[str, float]]:
+    """Returns a function from the step's seconds to its metrics, to be called once `reduction` has run.
+
+    The FLOPs leave out recomputation, and features that came from the cache.
+    """
     flops, saved = run.train.flops, 0.0
     total = sum(sample_flops(run.train.corpus, flops, list(run.config.model.encoders), sample_ids))
     for name, module in run.modules.items():
         if cache := getattr(module.unwrapped[0], "cache", None):
             saved += cache.take_hits() * flops.tower[name] / module.groups.tp_cp.size()
-    everyone = torch.zeros(run.world.size, 2, dtype=torch.float64)
-    everyone[run.world.rank] = torch.tensor([saved, _peak_bytes(run.world.device)])
-    dist.all_reduce(everyone, group=run.world.host_group)
+    everyone = reduction.gather([saved, _peak_bytes(run.world.device)])
 
-    tflops = (total - float(everyone[:, 0].sum())) / run.world.size / seconds / 1e12
-    metrics = {"tflops_per_rank": tflops, "peak_memory_gb": float(everyone[:, 1].max()) / 1e9}
-    return metrics | ({"mfu": tflops / peak} if (peak := _peak_tflops(run)) else {})
+    def metrics(seconds: float) -> dict[str, float]:
+        tflops = (total - float(everyone()[:, 0].sum())) / run.world.size / seconds / 1e12
+        found = {"tflops_per_rank": tflops, "peak_memory_gb": float(everyone()[:, 1].max()) / 1e9}
+        return found | ({"mfu": tflops / peak} if (peak := _peak_tflops(run)) else {})
+
+    return metrics
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -1,7 +1,8 @@
 """Runs a step's micro-batches forward and backward, across stages and modules."""
 
 from .bridge import Bridge
-from .gradients import norms, scale_gradients
+from .gradients import norms, scale_gradients, squared_norms
+from .reduction import Pending, Reduction
 from .runner import Placement, StepResult, StepRunner
 from .shards import Shard, flat, shards_of
 from .stage import Stage
@@ -12,7 +13,9 @@ __all__ = [
     "Bridge",
     "LossFunction",
     "ParallelModule",
+    "Pending",
     "Placement",
+    "Reduction",
     "Shard",
     "Stage",
     "StepResult",
@@ -21,5 +24,6 @@ __all__ = [
     "norms",
     "scale_gradients",
     "shards_of",
+    "squared_norms",
     "wrap",
 ]

@@ -1,7 +1,7 @@
 """Measures how long each module computes on a rank, and how long the rank waits."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+from .reduction import Pending, Reduction
 
 _IGNORED = SimpleNamespace(start=lambda **unused: None, stop=lambda: None)
 
@@ -33,17 +34,24 @@ class Clock:
         computing = SimpleNamespace(start=partial(self.switch, module), stop=partial(self.switch, None))
         return lambda name, **unused: computing if name in ("forward-compute", "backward-compute") else _IGNORED
 
-    def collect(self, modules: Sequence[str], held: Collection[str]) -> dict[str, tuple[float, float]]:
-        """Seconds of computing and of waiting for each module's busiest rank. Every rank must call this."""
+    def start(self) -> None:
+        """Forgets earlier passes."""
+        self._marks = []
         self.switch(None)
-        marks, self._marks = self._marks, []
+
+    def collect(
+        self, modules: Sequence[str], held: Collection[str], reduction: Reduction
+    ) -> Pending[dict[str, tuple[float, float]]]:
+        """Gives the seconds that each module's busiest rank computed and waited, from `start` to the last switch."""
         cuda = self._device.type == "cuda"
         if cuda:
-            marks[-1][1].synchronize()
-        spent: Counter[str | None] = Counter()
-        for (module, start), (_, end) in pairwise(marks):
-            spent.update({module: start.elapsed_time(end) / 1000 if cuda else end - start})
-        mine = [(spent[name], -spent[None]) if name in held else (0, -torch.inf) for name in modules]
-        times = torch.tensor(mine, dtype=torch.float64, device=self._device)
-        dist.all_reduce(times, dist.ReduceOp.MAX)
-        return {name: (busy, -idle) for name, (busy, idle) in zip(modules, times.tolist(), strict=True)}
+            self._marks[-1][1].synchronize()  # It directly follows a wait for the device, so it has long passed.
+        spent: defaultdict[str | None, float] = defaultdict(float)
+        for (module, start), (_, end) in pairwise(self._marks):
+            spent[module] += start.elapsed_time(end) / 1000 if cuda else end - start
+        computing = reduction.gather([spent[name] if name in held else 0 for name in modules])
+        waiting = reduction.gather([spent[None] if name in held else torch.inf for name in modules])
+        return lambda: {
+            name: (float(computing()[:, index].max()), float(waiting()[:, index].min()))
+            for index, name in enumerate(modules)
+        }

@@ -13,13 +13,21 @@ def norms(
     shards: Mapping[str, Sequence[Shard]], of: Literal["weight", "grad"], device: torch.device
 ) -> dict[str, float]:
     """Each module's L2 norm, the same on every rank. All ranks list all modules, those they do not hold too."""
+    squares = squared_norms(shards, of, device)
+    dist.all_reduce(squares)
+    return dict(zip(shards, squares.sqrt().tolist(), strict=True))
+
+
+def squared_norms(
+    shards: Mapping[str, Sequence[Shard]], of: Literal["weight", "grad"], device: torch.device
+) -> torch.Tensor:
+    """Returns this rank's share of each module's squared L2 norm, [modules] on the device, to be summed over ranks."""
     squares = torch.zeros(len(shards), dtype=torch.float64, device=device)
     for index, held in enumerate(shards.values()):
         tensors = [tensor for shard in held if shard.primary and (tensor := getattr(shard, of)) is not None]
         if tensors:
             squares[index] = _sum_of_squares(tensors)
-    dist.all_reduce(squares)
-    return dict(zip(shards, squares.sqrt().tolist(), strict=True))
+    return squares
 
 
 def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:

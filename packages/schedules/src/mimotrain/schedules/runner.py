@@ -1,7 +1,7 @@
 """Runs a step through the megatron-core schedule that the process groups call for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from .clock import Clock
 from .encoding import EncoderStage
 from .link import Link
 from .pipeline import Pipeline
+from .reduction import Pending, Reduction
 from .stage import Stage
 from .tally import LossFunction, Tally
 from .wrappers import ParallelModule
@@ -61,6 +62,7 @@ class StepRunner:
     ) -> None:
         """`modules` are those that this rank holds a part of. `placements` has every encoder of the model."""
         self._modules, self._device, self._placements = modules, device, dict(placements or {})
+        self._report_names: list[str] = []
         self._clock, language = Clock(device), modules.get("language")
         self._encoders = {name: EncoderStage(module, device) for name, module in modules.items() if name != "language"}
         self._links = {
@@ -93,6 +95,27 @@ class StepRunner:
 
         `rounds` has the media of each encoder that is not homogeneous. `seed` is called before a module's passes.
         """
+        totals, timing = Reduction(self._device), Reduction(self._device)
+        pending = self.launch(forward_step, micro_batches, rounds, totals, training=training, seed=seed)
+        totals.run()
+        result, times = pending(), self.times(timing)
+        timing.run()
+        return replace(result, times=times())
+
+    def launch(
+        self,
+        forward_step: StepFunction,
+        micro_batches: Sequence[Any],
+        rounds: Mapping[str, Rounds] | None,
+        reduction: Reduction,
+        *,
+        training: bool,
+        seed: Callable[[str], None] = lambda module: None,
+    ) -> Pending[StepResult]:
+        """Does what `run` does, but leaves the totals to `reduction`, which the caller may add to and must run.
+
+        Every rank must then ask for the result, once. Its `times` are empty: the method `times` gives them.
+        """
         rounds, tally = rounds or {}, Tally(self._device)
         for module in self._modules.values():
             for chunk in module.chunks:
@@ -103,7 +126,7 @@ class StepRunner:
             inputs = (batch["modality_inputs"][name]["inputs"] for batch in micro_batches)
             link.begin((media["route"] for media in rounds[name]), inputs, training)
 
-        self._clock.switch(None)
+        self._clock.start()
         with torch.set_grad_enabled(training):
             features = {name: self._encode_ahead(name, rounds[name], seed) for name in self._colocated}
             seed(self._name)
@@ -117,9 +140,17 @@ class StepRunner:
                 self._backward_behind(name, features.pop(name))
         if training:
             self._finalize_gradients()
-        totals = tally.reduce()  # Here a module that has finished early waits for the others.
-        times = self._clock.collect(["language", *self._placements], self._modules)
-        return StepResult(*totals, times, tally.losses, tally.first_choices)
+        totals = tally.reduce(reduction, self._report_names)
+
+        def result() -> StepResult:
+            self._clock.switch(None)  # In the reduction, a module that finished early has waited for the others.
+            return StepResult(*totals(), {}, tally.losses, tally.first_choices)
+
+        return result
+
+    def times(self, reduction: Reduction) -> Pending[dict[str, tuple[float, float]]]:
+        """Gives the seconds that each module's busiest rank computed and waited for the latest result."""
+        return self._clock.collect(["language", *self._placements], self._modules, reduction)
 
     def _language_step(self, forward_step: StepFunction, tally: Tally, batches: Iterator[Any], stage: Stage) -> Any:
         for link in self._links.values() if stage.takes_media else ():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .reduction import Pending, Reduction
 from .stage import Stage
 
 type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, Any]]]
@@ -49,19 +50,36 @@ class Tally:
         parts = (torch.as_tensor(x).detach().reshape(()) for x in (total, count))
         return torch.stack([part.to(self._device, torch.float64, non_blocking=True) for part in parts])
 
-    def reduce(self) -> tuple[float, float, dict[str, tuple[float, float]]]:
-        """The summed loss, its count, and each report's sum and count, over all ranks."""
-        totals = torch.tensor([0, 0, len(self._reports)], dtype=torch.float64).to(self._device, non_blocking=True)
-        if self.losses:
-            totals[:2] = torch.stack(self.losses).sum(0)
-        dist.all_reduce(totals)
-        loss, count, any_reports = totals.tolist()
-        reports: dict[str, tuple[float, float]] = {}
-        if any_reports:
-            everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, {k: torch.stack(v).sum(0).tolist() for k, v in self._reports.items()})
-            for theirs in everyone:
-                for name, (total, weight) in theirs.items():
-                    before = reports.get(name, (0.0, 0.0))
-                    reports[name] = (before[0] + total, before[1] + weight)
-        return loss, count, reports
+    def reduce(
+        self, reduction: Reduction, names: list[str]
+    ) -> Pending[tuple[float, float, dict[str, tuple[float, float]]]]:
+        """Gives the summed loss, its count, and each report's sum and count, over all ranks.
+
+        `names` are the reports that all ranks know of, and that so have a place in `reduction`. A new one is exchanged
+        as an object, once, and joins them.
+        """
+        loss = reduction.sum(self._total(self.losses))
+        known = {
+            name: (reduction.any(name in self._reports), reduction.sum(self._total(self._reports.get(name, []))))
+            for name in names
+        }
+        new = {name: self._total(pairs) for name, pairs in self._reports.items() if name not in known}
+        any_new = reduction.any(bool(new))
+
+        def result() -> tuple[float, float, dict[str, tuple[float, float]]]:
+            totals = {name: total() for name, (reported, total) in known.items() if reported()}
+            if any_new():
+                everyone: list[Any] = [None] * dist.get_world_size()
+                dist.all_gather_object(everyone, {name: total.tolist() for name, total in new.items()})
+                for theirs in everyone:
+                    for name, pair in theirs.items():
+                        totals[name] = totals.get(name, 0) + torch.tensor(pair, dtype=torch.float64)
+                names.extend([name for name in totals if name not in names])
+            loss_sum, targets = loss().tolist()
+            return loss_sum, targets, {name: (float(total), float(count)) for name, (total, count) in totals.items()}
+
+        return result
+
+    @staticmethod
+    def _total(pairs: list[Tensor]) -> Tensor:
+        return torch.stack(pairs).sum(0) if pairs else torch.zeros(2)
