@@ -98,9 +98,10 @@ def test_a_rank_or_a_step_without_images_under_every_wrapper(tmp_path, layout):
     assert_same(train(job, f"{overrides} {parallel(layout)}", 2), train(job, overrides))
 
 
-def test_the_interleaved_schedule_takes_any_number_of_micro_batches(job):
-    overrides = "batch.global_batch_size=3"
-    assert_same(train(job, f"{overrides} {parallel('pp=2 vpp=2')}", 2), train(job, overrides))
+@pytest.mark.parametrize(("pp", "samples"), [(2, 2), (2, 3), long(3, 3), long(4, 4)])
+def test_the_interleaved_schedule_takes_any_number_of_micro_batches(job, pp, samples):
+    overrides = f"batch.global_batch_size={samples} model.language.num_layers={2 * pp} train.train_iters=2"
+    assert_same(train(job, f"{overrides} {parallel(f'pp={pp} vpp=2')}", pp), train(job, overrides))
 
 
 def tied_copy(config):

@@ -9,6 +9,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import MultiModuleProcessGroupCollection
 
+from .interleaving import InterleavedCommunicator
 from .link import Link
 from .multimodule import Communicator
 from .wrappers import ParallelModule
@@ -39,7 +40,8 @@ class Pipeline:
             self._communicator = Communicator(name, groups.pp, config, links, later_stages, frozen)
             self._groups = MultiModuleProcessGroupCollection({name: groups}, name if name == "language" else None)
         else:
-            self._communicator, self._groups = P2PCommunicator(groups.pp, config), groups
+            kind = InterleavedCommunicator if len(stages) > 1 else P2PCommunicator
+            self._communicator, self._groups = kind(groups.pp, config), groups
         chunks = len(stages) if len(stages) > 1 else None
         self._schedule = get_forward_backward_func(groups.pp.size(), chunks, self._groups)
 
@@ -48,6 +50,8 @@ class Pipeline:
             output, loss_function = step(batches, stage)
             return {self._name: output}, loss_function
 
+        if len(self._stages) > 1:
+            self._communicator.begin(len(batches), len(self._stages), backward)
         self._schedule(
             forward_step_func=by_module if self._multimodule and not self._last else step,
             data_iterator=[iter(batches) for _ in self._stages],
