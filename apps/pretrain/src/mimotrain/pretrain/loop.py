@@ -50,6 +50,8 @@ def pretrain(
         for record in training_steps(run, stopper):
             for hook in hooks:
                 hook.after_step(record)
+        for module in run.modules.values():
+            module.finish_param_gather()  # A forward step may have kept the model, to use it after the run.
     return run.progress
 
 

@@ -92,7 +92,8 @@ class Seat:
                 chunk.requires_grad_(False)  # So that the wrapper makes no room for gradients.
             # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
             overlap = parallel.overlap_grad_reduce and name == "language"
-            modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap)
+            gather = name == "language" and parallel.overlaps_param_gather
+            modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap, overlap_param_gather=gather)
             if options.empty:
                 for shard in shards_of(modules[name]):
                     fill_run(shard.weight, shard.start, shard.shape, chunks[shard.chunk].pieces[shard.name], source)

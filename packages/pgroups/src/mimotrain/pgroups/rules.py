@@ -99,6 +99,7 @@ def wrapper_problems(settings: ParallelSettings, grid: Grid) -> Iterator[str]:
         yield f"parallel.data_parallel {wrapper} does not work with parallel.language.pp {grid.pp}."
     if settings.uses_fsdp and not settings.overlap_grad_reduce:
         yield f"parallel.overlap_grad_reduce cannot be turned off under parallel.data_parallel {wrapper}."
+    yield from _param_gather_problems(settings, replicas // instances)
     if wrapper == "torch_fsdp2" and grid.ep > 1:
         yield f"parallel.data_parallel torch_fsdp2 does not work with parallel.language.ep {grid.ep}."
     if settings.create_all_gather_group and wrapper != "megatron_fsdp":
@@ -114,3 +115,15 @@ def wrapper_problems(settings: ParallelSettings, grid: Grid) -> Iterator[str]:
         yield f"{key} does not divide {replicas // grid.ep} (dp {grid.dp} x cp {grid.cp} / ep {grid.ep})."
     if sorted(grid.groups("inter_dist_opt")) != sorted(grid.groups("inter_expt_dist_opt")):
         yield f"In the order {grid.order}, {key} would split the experts' ranks and the others differently."
+
+
+def _param_gather_problems(settings: ParallelSettings, shards: int) -> Iterator[str]:
+    key, wanted, wrapper = "parallel.overlap_param_gather", settings.overlap_param_gather, settings.data_parallel
+    if wanted is not None and wrapper == "ddp":
+        yield f"{key} does nothing under parallel.data_parallel ddp, which gathers no weights."
+    elif wanted is False and settings.uses_fsdp:
+        yield f"{key} cannot be turned off under parallel.data_parallel {wrapper}."
+    elif wanted and not settings.overlap_grad_reduce:
+        yield f"{key} needs parallel.overlap_grad_reduce, without which all weights are in one bucket."
+    elif wanted and shards == 1:
+        yield f"{key} does nothing when dp x cp / num_distributed_optimizer_instances is 1."

@@ -64,6 +64,9 @@ class ParallelSettings(_Settings):
     """Copies of the distributed optimizer's state, each split over its share of the language model's dp x cp."""
     overlap_grad_reduce: bool = True
     """Reduce the language model's gradients during the last backward pass. The FSDPs always do."""
+    overlap_param_gather: bool | None = None
+    """Gather the language model's updated weights during the next forward pass. Default: on under the distributed
+    optimizer, if `overlap_grad_reduce` is. The FSDPs always do."""
     create_all_gather_group: bool = False
     """Give Megatron-FSDP separate groups for gathering weights, so that it can overlap them with reductions."""
     recompute_granularity: Literal["selective", "full"] | None = None
@@ -82,6 +85,12 @@ class ParallelSettings(_Settings):
     @property
     def uses_fsdp(self) -> bool:
         return self.data_parallel in ("torch_fsdp2", "megatron_fsdp")
+
+    @property
+    def overlaps_param_gather(self) -> bool:
+        """Whether the distributed optimizer is to overlap its gathering of weights."""
+        possible = self.data_parallel == "distributed_optimizer" and self.overlap_grad_reduce
+        return possible and self.overlap_param_gather is not False
 
     @field_validator("order")
     @classmethod

@@ -118,6 +118,7 @@ class StepRunner:
         """
         rounds, tally = rounds or {}, Tally(self._device)
         for module in self._modules.values():
+            module.start_param_gather()
             for chunk in module.chunks:
                 chunk.train(training)
                 if training:
@@ -138,6 +139,8 @@ class StepRunner:
                 self._pipeline.run(lambda media, stage: (stage(next(media)), None), rounds[self._name], backward)
             for name in self._colocated:
                 self._backward_behind(name, features.pop(name))
+        for module in self._modules.values():
+            module.finish_param_gather()  # In case the passes left a module out.
         if training:
             self._finalize_gradients()
         totals = tally.reduce(reduction, self._report_names)

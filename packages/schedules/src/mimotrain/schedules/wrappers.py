@@ -10,6 +10,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from . import fsdp
+from .param_gather import OverlappingDDP
 
 type Wrapper = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_fsdp"]
 
@@ -42,6 +43,18 @@ class ParallelModule:
         """Every pass gathers weights, so no replica may skip one."""
         return self.wrapper in ("torch_fsdp2", "megatron_fsdp")
 
+    def start_param_gather(self) -> None:
+        """Under `overlap_param_gather`, starts to fetch the weights that other replicas have updated."""
+        for chunk in self.chunks:
+            if isinstance(chunk, OverlappingDDP):
+                chunk.start_param_gather()
+
+    def finish_param_gather(self) -> None:
+        """Brings the weights up to date without a forward pass. All replicas must call this."""
+        for chunk in self.chunks:
+            if isinstance(chunk, OverlappingDDP):
+                chunk.finish_param_gather()
+
     def publish_weights(self) -> None:
         """Call this after writing to the shards, before there is an optimizer."""
         for chunk in self.chunks if self.wrapper == "megatron_fsdp" else ():
@@ -50,12 +63,21 @@ class ParallelModule:
 
 
 def wrap(
-    chunks: Sequence[Any], groups: ProcessGroupCollection, wrapper: Wrapper = "ddp", *, overlap: bool = False
+    chunks: Sequence[Any],
+    groups: ProcessGroupCollection,
+    wrapper: Wrapper = "ddp",
+    *,
+    overlap: bool = False,
+    overlap_param_gather: bool = False,
 ) -> ParallelModule:
     """Wraps a module's chunks, each of which has a `TransformerConfig` as its `config`.
 
     `overlap` reduces gradients during the last backward pass, which every parameter must then take part in.
+    `overlap_param_gather` also leaves the distributed optimizer's gathering of weights to the next forward pass, in
+    which all replicas must then call the same layers.
     """
+    if overlap_param_gather and not (overlap and wrapper == "distributed_optimizer"):
+        raise ValueError("overlap_param_gather needs overlap, and the wrapper distributed_optimizer")
     facts = [{name: _facts(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
     trainable = any(parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
     if wrapper == "torch_fsdp2":
@@ -63,7 +85,9 @@ def wrap(
     elif wrapper == "megatron_fsdp":
         wrapped = [fsdp.megatron_fsdp(chunk, groups) for chunk in chunks]
     else:
-        wrapped = [_ddp(chunk, groups, wrapper == "distributed_optimizer", overlap) for chunk in chunks]
+        wrapped = [
+            _ddp(chunk, groups, wrapper == "distributed_optimizer", overlap, overlap_param_gather) for chunk in chunks
+        ]
     return ParallelModule(wrapped, list(chunks), groups, wrapper, facts, trainable)
 
 
@@ -73,10 +97,13 @@ def _facts(parameter: torch.Tensor, groups: ProcessGroupCollection) -> Parameter
     return ParameterFacts(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
 
 
-def _ddp(chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool) -> Any:
+def _ddp(
+    chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
+) -> Any:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=overlap and groups.dp_cp.size() > 1,
+        overlap_param_gather=overlap_param_gather and groups.intra_dp_cp.size() > 1,
         use_distributed_optimizer=distributed_optimizer,
         num_distributed_optimizer_instances=groups.inter_dist_opt.size() if distributed_optimizer else 1,
     )
@@ -88,4 +115,5 @@ def _ddp(chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool
         layout = DistributedOptimizer.compute_full_param_layout(
             parameters, config.bucket_size, groups.intra_dp_cp.size(), config, groups.intra_expt_dp.size()
         )
-    return DistributedDataParallel(chunk.config, config, chunk, pg_collection=groups, full_param_layout=layout)
+    kind = OverlappingDDP if config.overlap_param_gather else DistributedDataParallel
+    return kind(chunk.config, config, chunk, pg_collection=groups, full_param_layout=layout)

@@ -17,7 +17,7 @@ from mimotrain.pretrain.config import ConfigError, Plan, module_shapes, overridd
 
 _USABLE = 0.9
 """Of a GPU's memory. The rest is left to CUDA, NCCL and fragmentation."""
-_NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce"}
+_NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce", "overlap_param_gather"}
 _POWERS = (1, 2, 4, 8, 16)
 
 
@@ -120,6 +120,8 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
     # The first one drops the layout that the config has.
     changes = ["parallel={}", *(f"parallel.{key}={value}" for key, value in keys.items())]
     kept = job.config.parallel.model_dump(include=_NOT_SUGGESTED, exclude_defaults=True)
+    if kept.get("overlap_param_gather"):  # The default wherever it applies, and refused elsewhere.
+        del kept["overlap_param_gather"]
     changes += [f"parallel.{key}={json.dumps(value)}" for key, value in kept.items()]
     return [*changes, f"batch.micro_batch_size={layout.micro_batch_size}"]
 

@@ -13,7 +13,7 @@ _SAME_NAME = {
         lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples weight_decay clip_grad adam_beta1 adam_beta2
         adam_eps""",
     "parallel.": """use_tp_pp_dp_mapping overlap_grad_reduce num_distributed_optimizer_instances create_all_gather_group
-        recompute_granularity distributed_timeout_minutes""",
+        overlap_param_gather recompute_granularity distributed_timeout_minutes""",
     "parallel.language.": "sequence_parallel",
     "checkpoint.": "save_interval pretrained_checkpoint",
 }

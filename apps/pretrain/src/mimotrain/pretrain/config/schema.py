@@ -164,6 +164,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_param_gather(self) -> Self:
+        if self.parallel.overlap_param_gather and self.model.language.frozen and not self.parallel.uses_fsdp:
+            raise ValueError("parallel.overlap_param_gather does nothing, because language is frozen. Remove it")
+        return self
+
+    @model_validator(mode="after")
     def _check_performance(self) -> Self:
         settings = self.performance
         if self.parallel.uses_fsdp and (settings.feature_cache or settings.transformer_engine):
