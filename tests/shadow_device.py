@@ -193,6 +193,8 @@ class _Operators(TorchDispatchMode):
             elif not inputs:  # Inside torch, a new tensor goes where its neighbours are.
                 device = self._shadow.calling_on_device
                 device = torch._C._current_graph_task_id() != -1 if device is None else device
+            if _is_shadow(kwargs.get("device")):  # A few operators would keep the index, and autograd compares it.
+                device, kwargs = True, kwargs | {"device": torch.device("cpu")}
             result = func(*args, **kwargs)
             if device:
                 given = {id(tensor.untyped_storage()) for tensor in inputs}

@@ -18,11 +18,12 @@ MODELS = {
     "fp32": "",
     "experts": "precision=bf16 model.language.num_experts=4 model.language.moe_aux_loss_coeff=0.01",
     "frozen": "precision=bf16 model.language.frozen=true model.encoders.image.frozen=true",
+    "4 layers": "precision=bf16 model.language.num_layers=4",
 }
 # The model, which has an image and an audio encoder; ranks; layout; host synchronisations per step on the worst rank.
 CASES = [
     ("bf16", 1, "", 2),
-    ("experts", 1, "", 6),
+    ("experts", 1, "", 2),
     ("bf16", 2, "zero; image colocated dp=1 tp=2", 2),
     long("fp32", 1, "full", 2),
     long("frozen", 2, "", 2),
@@ -30,6 +31,7 @@ CASES = [
     long("bf16", 2, "tp=2 sp", 2),
     long("bf16", 2, "cp=2", 2),
     long("bf16", 2, "pp=2", 6),
+    long("4 layers", 2, "pp=2 vpp=2", 14),
     long("bf16", 2, "; image separate", 2),
 ]
 
