@@ -40,5 +40,5 @@ class PreNormLayer(TransformerLayer):
 
 class _BiasAdd(Fusion):
     @staticmethod
-    def formula(residual: Tensor, branch: Tensor, bias: Tensor) -> Tensor:  # type: ignore[override]
+    def formula(residual: Tensor, branch: Tensor, bias: Tensor) -> Tensor:
         return (branch + bias).add_(residual)

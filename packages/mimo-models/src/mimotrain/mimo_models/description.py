@@ -7,7 +7,7 @@ from typing import Self
 from .settings import ModelError, ModelSettings
 
 LOGITS_AT_ONCE = 2**26
-"""The most that a rank holds while it computes the loss."""
+"""The most that a rank holds while it computes the loss, or a quarter of that most where the loss is compiled."""
 
 
 @dataclass(frozen=True)

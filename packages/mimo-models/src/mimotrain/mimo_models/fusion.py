@@ -18,12 +18,12 @@ class Fusion(torch.nn.Module):
     compiled = False
 
     @staticmethod
-    def formula(*args: Any) -> Any:
+    def formula(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def eager(self, *args: Any) -> Any:
+    def eager(self, *args: Any, **kwargs: Any) -> Any:
         """The same result without a compiler. Override this where a hand-written form passes over less memory."""
-        return self.formula(*args)
+        return self.formula(*args, **kwargs)
 
     def forward(self, *args: Any) -> Any:
         # torch.compile would make graphs of their own for no row and for one.

@@ -59,7 +59,7 @@ class OutputLayer(ColumnLinear):
 
 class _LogSumExp(Fusion):
     @staticmethod
-    def formula(logits: Tensor) -> Tensor:  # type: ignore[override]
+    def formula(logits: Tensor) -> Tensor:
         return torch.logsumexp(logits.float(), dim=1, keepdim=True)
 
 
@@ -67,7 +67,7 @@ class _ToSoftmax(Fusion):
     """Overwrites logits with their softmax, each row times its scale."""
 
     @staticmethod
-    def formula(logits: Tensor, log_sum: Tensor, scale: Tensor) -> None:  # type: ignore[override]
+    def formula(logits: Tensor, log_sum: Tensor, scale: Tensor) -> None:
         logits.copy_(logits.float().sub_(log_sum).exp_().mul_(scale))
 
 

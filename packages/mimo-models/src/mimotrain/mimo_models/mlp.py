@@ -36,10 +36,10 @@ class BiasedMLP(MLP):
 
 class BiasActivation(Fusion):
     @staticmethod
-    def formula(x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
+    def formula(x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         return activation(x + bias)
 
-    def eager(self, x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
+    def eager(self, x: Tensor, bias: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         return activation(x + bias if torch.is_grad_enabled() and x.requires_grad else x.add_(bias))
 
 
@@ -47,11 +47,11 @@ class SwiGLU(Fusion):
     """Takes the gate and the up projection side by side, and for experts each row's routing weight."""
 
     @staticmethod
-    def formula(both: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def formula(both: Tensor, weights: Tensor | None = None) -> Tensor:
         gate, up = both.chunk(2, dim=-1)
         return _weighted(F.silu(gate) * up, weights)
 
-    def eager(self, both: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def eager(self, both: Tensor, weights: Tensor | None = None) -> Tensor:
         return _weighted(_SwiGLU.apply(both), weights)
 
 

@@ -22,7 +22,7 @@ class SplitAndRotate(Fusion):
     """Takes [tokens, groups, queries per group + 2, head size]. Returns three tensors [tokens, heads, head size]."""
 
     @staticmethod
-    def formula(mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:  # type: ignore[override]
+    def formula(mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:
         query, key, value = _split(mixed)
         if norms:
             query = F.rms_norm(query, query.shape[-1:], norms[0], norms[2])
@@ -36,7 +36,7 @@ class SplitAndRotate(Fusion):
         # A view of the values would keep the whole projection until the backward pass.
         return rotated(query).flatten(1, 2), rotated(key).flatten(1, 2), value.contiguous().flatten(1, 2)
 
-    def eager(self, mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:  # type: ignore[override]
+    def eager(self, mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:
         return self.formula(mixed, table, norms) if norms else _SplitAndRotate.apply(mixed, table)
 
 
