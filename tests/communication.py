@@ -58,10 +58,11 @@ class Recorder(TorchDispatchMode):
             op = func.__name__.split(".")[0].strip("_").replace("allgather_base", "allgather_into")
             group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
             members = tuple(dist.get_process_group_ranks(group))
-            elements = sum(tensor.numel() for tensor in tree_leaves(args[0]))
+            tensors = tree_leaves(args[1] if op == "gather" else args[0])  # Only a gather's root has outputs.
+            elements = sum(tensor.numel() for tensor in tensors)
             peer = members[args[2]] if op in ("send", "recv") else None
             batch = len(self.calls) if self._batch is None else self._batch
-            self.calls.append(Call(op, group.group_name, members, elements, tree_leaves(args[0])[0].dtype, peer, batch))
+            self.calls.append(Call(op, group.group_name, members, elements, tensors[0].dtype, peer, batch))
         return func(*args, **(kwargs or {}))
 
 

@@ -233,3 +233,26 @@ def test_only_the_rank_that_decodes_a_routed_item_reports_it(corpus_of, workers)
     (later_round,) = later_stage.rounds["vision"]
     assert (later_round["lengths"].tolist(), later_round["inputs"]) == ([2], {})
     assert sound.micro_batches[0]["modality_inputs"]["vision"]["inputs"]["shade"].tolist() == [[10], [255]]
+
+
+@pytest.mark.parametrize(("gpu", "workers"), [(True, 0), (True, 1), (False, None)])
+def test_what_is_copied_to_a_gpu_is_pinned(corpus_of, monkeypatch, gpu, workers):
+    def pin_memory(tensor):
+        copy = tensor.clone()
+        copy.pinned = True
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # As in any process on a machine with a GPU.
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    corpus = corpus_of([10], num_workers=workers)
+    (batch,) = load(corpus, [0], gpu=gpu).micro_batches
+    (routed,) = load_routed(corpus, [0], EncoderShare(1, 0, True), gpu=gpu).rounds["vision"]
+    items = batch["modality_inputs"]["vision"]
+    media = [items["inputs"]["shade"], routed["inputs"]["shade"]]
+    copied = [*media, items["positions"], *(batch[key] for key in ("input_ids", "position_ids", "labels", "loss_mask"))]
+    assert [hasattr(tensor, "pinned") for tensor in copied] == [gpu] * 7
+    assert [tensor.tolist() for tensor in media] == [[[10]]] * 2
+    assert not any(tensor.is_shared() for tensor in media)  # A worker's tensors are, until they are pinned.

@@ -89,6 +89,36 @@ def test_tensor_parallel_ranks_share_one_generator_and_have_one_each():
     assert len(set(own)) == 4
 
 
+def imported_before_the_rank_began():
+    return "mimotrain.pgroups._preload" in sys.modules, pgroups.start().device.type
+
+
+@pytest.mark.long
+def test_ranks_are_not_forked_on_a_machine_with_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert run_ranks(imported_before_the_rank_began, 1) == [(False, "cpu")]
+
+
+def test_a_gpu_that_torch_cannot_use_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(pgroups.LayoutError, match=r"(?s)driver.*CUDA_VISIBLE_DEVICES="):
+        pgroups.start()
+
+
+def gloo_groups_of(options):
+    settings = pgroups.ParallelSettings(data_parallel="distributed_optimizer")
+    groups = pgroups.create_groups(pgroups.start(), pgroups.Grid([0]), settings, **options)
+    return [name for name, group in vars(groups).items() if group and name.endswith("_gloo")]
+
+
+def test_the_optimizer_s_gloo_groups_are_made_unless_declined():
+    assert run_ranks(gloo_groups_of, 1, {}) == [["intra_dp_cp_gloo", "intra_expt_dp_gloo"]]
+    assert run_ranks(gloo_groups_of, 1, {"gloo_groups": False}) == [[]]
+
+
 def test_settings_and_grids_need_no_torch():
     code = "import sys; from mimotrain.pgroups import Grid, ParallelSettings; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
