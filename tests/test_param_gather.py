@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig, param_and_g
 
 from mimotrain.pgroups import LayoutError
 from mimotrain.pgroups.testing import run_ranks
-from mimotrain.pretrain import ConfigError, default_forward_step
+from mimotrain.pretrain import ConfigError, default_forward_step, pretrain
 from mimotrain.pretrain.config import Plan
 
 SMALL = "batch.global_batch_size=4 batch.micro_batch_size=2 train.eval_interval=3 train.skip_bad_steps=1"
@@ -84,14 +84,32 @@ def test_overlapped_gathers_change_no_bit(job, tmp_path, model, nproc, layout):
         return merged(outcomes), weights, layer_calls[0]
 
     plain, plain_weights, plain_calls = run("parallel.overlap_param_gather=false train.exit_interval=4")
-    before, _, calls = run("train.exit_interval=2", tmp_path)
-    after, weights, _ = run("train.exit_interval=4", tmp_path)
+    before, _, calls = run("parallel.overlap_param_gather=true train.exit_interval=2", tmp_path)
+    after, weights, _ = run("parallel.overlap_param_gather=true train.exit_interval=4", tmp_path)
     overlapped = joined(before, after)
     assert any(calls) and not any(plain_calls)
     assert [step.skipped for step in overlapped.steps] == [False, True, False, False]
     assert overlapped.evaluations == plain.evaluations and plain.evaluations
     assert_identical(overlapped, plain)
     torch.testing.assert_close(weights, plain_weights, rtol=0, atol=0)
+
+
+def weights_before_each_call(config):
+    seen = []
+
+    def forward_step(batches, model):
+        seen.append(torch.cat([weight.detach().flatten() for weight in model.language_model.parameters()]))
+        return default_forward_step(batches, model)
+
+    pretrain(config, forward_step)
+    return seen
+
+
+def test_unless_it_asks_for_the_overlap_a_users_step_sees_current_weights(job):
+    config = configured(job, f"{SMALL} train.train_iters=2 {parallel('zero')}")
+    first, second = run_ranks(weights_before_each_call, 2, config)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(first[0], first[1])
 
 
 @pytest.mark.parametrize(

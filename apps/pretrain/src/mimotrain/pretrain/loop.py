@@ -47,11 +47,13 @@ def pretrain(
         for hook in hooks:
             hook.before_run(info)
             ending.callback(hook.after_run)
+        # A user's forward step is given the model, so that code may read the weights at any time.
+        may_be_stale = forward_step is default_forward_step or config.parallel.overlap_param_gather
         for record in training_steps(run, stopper):
+            for module in run.modules.values() if record.last or not may_be_stale else ():
+                module.finish_param_gather()
             for hook in hooks:
                 hook.after_step(record)
-        for module in run.modules.values():
-            module.finish_param_gather()  # A forward step may have kept the model, to use it after the run.
     return run.progress
 
 

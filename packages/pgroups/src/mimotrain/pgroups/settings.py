@@ -66,7 +66,7 @@ class ParallelSettings(_Settings):
     """Reduce the language model's gradients during the last backward pass. The FSDPs always do."""
     overlap_param_gather: bool | None = None
     """Gather the language model's updated weights during the next forward pass. Default: on under the distributed
-    optimizer, if `overlap_grad_reduce` is. The FSDPs always do."""
+    optimizer, if `overlap_grad_reduce` is and the forward step is the default. The FSDPs always do."""
     create_all_gather_group: bool = False
     """Give Megatron-FSDP separate groups for gathering weights, so that it can overlap them with reductions."""
     recompute_granularity: Literal["selective", "full"] | None = None
