@@ -1,14 +1,42 @@
 """mimotrain, through `pretrain()`."""
 
+import json
+from typing import Any
+
 import torch
 
-from mimotrain.pretrain import Config, Hook, StepRecord, pretrain
+from mimotrain.pretrain import Hook, StepRecord, load_config
 
+from .profile import Profile
 from .timing import Timing
 from .workload import LR, Workload
 
 
-def run(workload: Workload, task: str) -> Timing:
+def run(workload: Workload, task: str, profile: bool = False) -> Timing:
+    # Imported here, so that a spawned rival does not wait for megatron-core.
+    from mimotrain.pretrain import pretrain
+
+    timing = Timing(workload.warm_up)
+
+    class Clock(Hook):
+        def after_step(self, record: StepRecord) -> None:
+            timing.note(record.loss or 0.0)
+            if record.step > workload.warm_up:
+                timing.tflops.append(record.metrics["tflops_per_rank"])
+
+    common = {
+        "output_dir": str(workload.folder / "ours"),
+        "train": {"train_iters": workload.warm_up + workload.steps},
+        "optimizer": {"lr": LR, "lr_decay_style": "constant", "weight_decay": 0},
+        "checkpoint": {"save": False},
+    }
+    file = workload.folder / "ours.yaml"
+    file.write_text(json.dumps(common | (_dense(workload) if task == "dense" else _raced(workload, task))))
+    pretrain(load_config(file, workload.overrides), hooks=[Clock(), *[Profile(timing)] * profile])
+    return timing
+
+
+def _raced(workload: Workload, task: str) -> dict[str, Any]:
     folder, cuda = workload.folder, torch.cuda.is_available()
     if task == "text":
         model = {"language": {"from_pretrained": str(folder / "text")}}
@@ -19,37 +47,17 @@ def run(workload: Workload, task: str) -> Timing:
         data = {"train": str(folder / "train.json"), "seq_length": 2048}
     batch = {"micro_batch_size": workload.batch if cuda else 2, "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
-    return _timed(workload, workload.steps, model=model, data=data, batch=batch, performance=cache)
+    return {"model": model, "data": data, "batch": batch, "performance": cache}
 
 
-def run_dense(workload: Workload) -> Timing:
-    """A model of SmolLM2-1.7B's shape, at sequence 4,096, for its share of a GPU's peak rate."""
-    sizes = {"num_layers": 24, "hidden_size": 2048, "num_attention_heads": 32, "ffn_hidden_size": 8192}
-    return _timed(
-        workload,
-        steps=10,
-        tokenizer=str(workload.folder / "text"),
-        model={"language": sizes},
-        data={"train": str(workload.folder / "train.txt"), "seq_length": 4096},
-        batch={"micro_batch_size": 1, "global_batch_size": 16},
-        performance={"compile": True},
-    )
-
-
-def _timed(workload: Workload, steps: int, **sections: object) -> Timing:
-    timing = Timing()
-
-    class Clock(Hook):
-        def after_step(self, record: StepRecord) -> None:
-            timing.note()
-            timing.losses.append(record.loss or 0.0)
-            timing.tflops.append(record.metrics["tflops_per_rank"])
-
-    common = {
-        "output_dir": workload.folder / "ours",
-        "train": {"train_iters": steps + 1},
-        "optimizer": {"lr": LR, "lr_decay_style": "constant", "weight_decay": 0},
-        "checkpoint": {"save": False},
+def _dense(workload: Workload) -> dict[str, Any]:
+    """Returns the config of a model of SmolLM2-1.7B's shape at sequence 4,096, whose MFU is the figure."""
+    layers, hidden, heads, length, batch = (2, 64, 4, 64, 2) if workload.tiny else (24, 2048, 32, 4096, 16)
+    sizes = {"num_layers": layers, "hidden_size": hidden, "num_attention_heads": heads, "ffn_hidden_size": 4 * hidden}
+    return {
+        "tokenizer": str(workload.folder / "text"),
+        "model": {"language": sizes},
+        "data": {"train": str(workload.folder / "train.txt"), "seq_length": length},
+        "batch": {"micro_batch_size": 1, "global_batch_size": batch},
+        "performance": {"compile": True},
     }
-    pretrain(Config.model_validate(common | sections), hooks=[Clock()])
-    return timing

@@ -1,6 +1,7 @@
 """transformers' Trainer, with fused attention, a fused optimizer and data that is already tokenised."""
 
 import json
+from itertools import batched
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaForCausalLM, LlavaForConditionalGeneration, Trainer, TrainerCallback, TrainingArguments
 
+from .stronger import TargetsOnly, varlen_arguments
 from .timing import Timing
 from .workload import LR, PAD, Workload
 
@@ -21,13 +23,31 @@ SETTINGS = {
 }
 
 
-def run(workload: Workload, task: str, setting: str) -> Timing:
+VARIANTS = {
+    "targets": "logits of the targets alone",
+    "compiled": "logits of the targets alone, and torch.compile",
+    "liger": "logits of the targets alone, and Liger's kernels",
+}
+NAMES = {
+    **SETTINGS,
+    **{
+        f"{variant}:{name}": f"{how}; {batches}"
+        for variant, how in VARIANTS.items()
+        for name, batches in SETTINGS.items()
+    },
+}
+"""Every rival. A setting alone is the Trainer as shipped, and VARIANT:SETTING is a stronger one."""
+
+
+def run(workload: Workload, task: str, name: str) -> Timing:
     transformers.logging.disable_progress_bar()
-    kind, timing, cuda = "text" if task == "text" else "multimodal", Timing(), torch.cuda.is_available()
+    variant, _, setting = name.rpartition(":")
+    kind, cuda = "text" if task == "text" else "multimodal", torch.cuda.is_available()
+    timing, timed = Timing(workload.warm_up), slice(workload.batch * workload.warm_up, None)
     rows = json.loads((workload.folder / "tokens.json").read_text())[kind]
     rows = [rows[number] for number in workload.order()]
     if setting == "grouped":
-        rows[workload.batch :] = sorted(rows[workload.batch :], key=lambda row: len(row["tokens"]))
+        rows[timed] = sorted(rows[timed], key=lambda row: len(row["tokens"]))
 
     attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
     model = (LlamaForCausalLM if kind == "text" else LlavaForConditionalGeneration).from_pretrained(
@@ -44,8 +64,7 @@ def run(workload: Workload, task: str, setting: str) -> Timing:
     class Clock(TrainerCallback):
         def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
             if "loss" in logs:
-                timing.note()
-                timing.losses.append(float(logs["loss"]))
+                timing.note(float(logs["loss"]))
 
     size = {"unpadded": 1, "halves": workload.batch // 2}.get(setting, workload.batch)
     arguments = TrainingArguments(
@@ -67,16 +86,22 @@ def run(workload: Workload, task: str, setting: str) -> Timing:
         disable_tqdm=True,
         remove_unused_columns=False,
     )
-    collator = _Collator(workload, flatten=setting in ("padding_free", "halves"))
+    flatten = setting in ("padding_free", "halves")
+    collator = _Collator(workload, flatten, stronger=bool(variant))
+    if variant:
+        model = TargetsOnly(model, variant, flatten, ragged=kind == "multimodal")
+        if cuda and variant != "targets":
+            model.cuda().compile_for(collator(list(part)) for part in batched(rows, size))
     Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[Clock()]).train()
     return timing
 
 
 class _Collator:
-    def __init__(self, workload: Workload, flatten: bool) -> None:
+    def __init__(self, workload: Workload, flatten: bool, stronger: bool) -> None:
         self._folder, self._flatten, self._images = workload.folder, flatten, transformers.SiglipImageProcessorPil()
+        self._stronger = stronger
 
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         tokens = [torch.tensor(row["tokens"]) for row in rows]
         labels = [ids.clone() for ids in tokens]
         for row, ids in zip(rows, labels, strict=True):
@@ -87,6 +112,10 @@ class _Collator:
         else:
             # Padding comes last, where causal attention never looks, so the faster kernel without a mask will do.
             batch = {"input_ids": pad_sequence(tokens, True, PAD), "labels": pad_sequence(labels, True, -100)}
+        if self._stronger:
+            # Found here, on the host, so that the step need not wait for the GPU to count them.
+            batch["targets"] = (batch["labels"].flatten() != -100).nonzero().squeeze(1)
+            batch |= varlen_arguments([len(ids) for ids in tokens]) if self._flatten else {}
         if "image" in rows[0]:
             images = [Image.open(self._folder / row["image"]) for row in rows]
             batch |= self._images(images, return_tensors="pt")

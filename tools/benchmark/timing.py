@@ -10,32 +10,45 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 
 
 @dataclass
 class Timing:
-    """A contestant notes the end of each step here. The first step is its warm-up."""
+    """A contestant notes the end of each step here."""
 
+    warm_up: int
+    """How many of the first steps are not timed."""
     ends: list[float] = field(default_factory=list)
+    graphs: list[int] = field(default_factory=list)
+    """How many graphs torch.compile had built by the end of each step."""
     losses: list[float] = field(default_factory=list)
     tflops: list[float] = field(default_factory=list)
     peak_gb: float = 0.0
+    profile: dict[str, Any] = field(default_factory=dict)
 
-    def note(self) -> None:
+    def note(self, loss: float) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
+        self.graphs.append(counters["stats"]["unique_graphs"])
+        self.losses.append(loss)
 
     @property
     def seconds(self) -> float:
-        return self.ends[-1] - self.ends[0]
+        return self.ends[-1] - self.ends[self.warm_up - 1]
+
+    @property
+    def compilations(self) -> int:
+        """How many graphs were compiled inside the timing."""
+        return self.graphs[-1] - self.graphs[self.warm_up - 1]
 
 
 def isolated(contestant: Callable[..., Timing], threads: int, *args: Any) -> Timing:
     # Both sides start from the same imports, so that their peak memory can be compared.
-    # CUDA does not survive a fork, and Transformer Engine starts it on import.
+    # CUDA does not survive a fork, and megatron-core starts it on import.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(["benchmark.ours", "benchmark.peer"])
+    context.set_forkserver_preload(["mimotrain.pretrain.loop", "benchmark.ours", "benchmark.peer"])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measure, contestant, threads, args).result()
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -36,10 +37,27 @@ class Workload:
     """Of the models' layers: 6 is SmolLM2-135M's 30 and SigLIP-base's 12."""
     batch: int
     steps: int
-    """The timed ones. One more comes first, to warm up."""
+    """The timed ones, which follow those of the warm-up."""
     window: int
     """Length of the dense text samples."""
     threads: int
+    warm_up: int = 1
+    """Steps before the timing starts."""
+    tiny: bool = False
+    """Makes the models too small to measure anything, for checking the tools."""
+    overrides: tuple[str, ...] = ()
+    """Changes to mimotrain's config, as KEY=VALUE."""
+
+    @classmethod
+    def standard(cls, folder: Path, tiny: bool = False) -> Self:
+        """Returns the documented workload for this machine's device."""
+        if tiny:
+            return cls(folder, sixths=1, batch=4, steps=1, window=64, threads=1, tiny=True)
+        threads = torch.get_num_threads()
+        if torch.cuda.is_available():
+            # A GPU's allocator and the loader's workers need more than one step to settle.
+            return cls(folder, sixths=6, batch=32, steps=20, window=512, threads=threads, warm_up=3)
+        return cls(folder, sixths=6, batch=4, steps=2, window=512, threads=threads)
 
     @property
     def samples(self) -> int:
@@ -47,22 +65,25 @@ class Workload:
 
     def order(self) -> list[int]:
         """The samples of all steps, which are one epoch, as mimotrain takes them."""
-        return sample_ids(0, self.samples + self.batch, 0, self.samples + self.batch)
+        count = self.batch * (self.warm_up + self.steps)
+        return sample_ids(0, count, 0, count)
 
     def write(self) -> None:
         torch.manual_seed(0)
+        transformers.logging.disable_progress_bar()
         text = transformers.LlamaConfig(
             vocab_size=VOCABULARY,
-            hidden_size=576,
-            intermediate_size=1536,
-            num_hidden_layers=5 * self.sixths,
+            hidden_size=72 if self.tiny else 576,
+            intermediate_size=128 if self.tiny else 1536,
+            num_hidden_layers=2 if self.tiny else 5 * self.sixths,
             num_attention_heads=9,
             num_key_value_heads=3,
             tie_word_embeddings=True,
             use_cache=False,
         )
         # The last layer gives the features and there is no pooling head, so the Trainer wastes nothing on the tower.
-        vision = transformers.SiglipVisionConfig(num_hidden_layers=2 * self.sixths, vision_use_head=False)
+        narrow = {"hidden_size": 96, "intermediate_size": 128} if self.tiny else {}
+        vision = transformers.SiglipVisionConfig(num_hidden_layers=2 * self.sixths, vision_use_head=False, **narrow)
         llava = transformers.LlavaConfig(
             vision_config=vision,
             text_config=text,
@@ -87,7 +108,7 @@ class Workload:
 
         records, rows = [], []
         # The timed samples get the whole distribution, whichever the warm-up takes.
-        lengths = [*text_lengths(self.batch), *text_lengths(self.samples)]
+        lengths = [*text_lengths(self.batch * self.warm_up), *text_lengths(self.samples)]
         for number, length in sorted(zip(self.order(), lengths, strict=True)):
             image, question, answer = f"{number}.jpg", words(length - length // 2 - 2), words(length // 2 - 1)
             Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((400, 300)).save(self.folder / image)

@@ -1,0 +1,45 @@
+"""Finds the kernels that take most of mimotrain's timed steps."""
+
+import time
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from mimotrain.pretrain import Hook, StepRecord
+
+from .timing import Timing
+
+TOP = 25
+
+
+class Profile(Hook):
+    """Profiles the steps after the warm-up, into `timing.profile`. On a CPU, torch's operators stand for kernels."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing, self._cuda, self._started = timing, torch.cuda.is_available(), 0.0
+        self._profiler = profile(activities=[ProfilerActivity.CUDA if self._cuda else ProfilerActivity.CPU])
+
+    def after_step(self, record: StepRecord) -> None:
+        if record.step == self._timing.warm_up:
+            self._profiler.start()
+            self._started = time.perf_counter()
+        elif record.last:
+            self._profiler.stop()
+            kernels = sorted(self._kernels(), reverse=True)
+            total = sum(microseconds for microseconds, _, _ in kernels)
+            self._timing.profile = {
+                "busy_share": total / 1e6 / (self._timing.ends[-1] - self._started),
+                "calls_per_step": sum(calls for _, calls, _ in kernels) / (record.step - self._timing.warm_up),
+                "kernels": [
+                    {"name": name[:160], "share": microseconds / total, "calls": calls}
+                    for microseconds, calls, name in kernels[:TOP]
+                ],
+            }
+
+    def _kernels(self) -> list[tuple[float, int, str]]:
+        events = self._profiler.key_averages()
+        if not self._cuda:
+            return [(event.self_cpu_time_total, event.count, event.key) for event in events]
+        kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
+        return [(event.self_device_time_total, event.count, event.key) for event in kernels]
