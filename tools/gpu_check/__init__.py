@@ -1,0 +1,1 @@
+"""The parts of `tools/gpu-check`. Only `stages` needs more than the standard library."""
