@@ -114,9 +114,9 @@ def test_a_users_own_use_of_a_weight_reaches_its_gradient(job):
         torch.testing.assert_close(penalised.grads[0][name], grad + chosen * plain.weights[name])
 
 
-def build(language, encoders=None, **options):
+def build(language, encoders=None, tp=1, **options):
     world = pgroups.start()
-    groups = pgroups.create_groups(world, pgroups.Grid(range(1)))
+    groups = pgroups.create_groups(world, pgroups.Grid(range(tp), tp=tp))
     pgroups.seed_rngs(groups, 0)
     sizes = {"num_layers": 2, "hidden_size": WIDTH, "num_attention_heads": 4, "num_query_groups": 2}
     settings = ModelSettings(language=sizes | {"init_method_std": 0.2} | language, encoders=encoders or {})
@@ -168,6 +168,15 @@ def test_experts_run_as_one_grouped_product(width):
 @pytest.mark.parametrize("width", [48, 13])
 def test_grouped_experts_in_bf16(gpu_backend, width):
     run_ranks(compare_experts, 1, width, torch.bfloat16, backend=gpu_backend)
+
+
+def dropped_in_a_residual_sum():
+    [model] = build({"hidden_dropout": 0.5}, tp=2, sequence_parallel=True)
+    return model.decoder.layers[0]._add(torch.zeros(64), torch.ones(64), None)
+
+
+def test_the_parts_of_a_sequence_draw_their_own_dropout():
+    assert not torch.equal(*run_ranks(dropped_in_a_residual_sum, 2))
 
 
 def attention_calls():
@@ -222,7 +231,7 @@ def compilations(language, backend, dtype=torch.float32):
             media = [(torch.arange(4 * images, device=device), encoder({"pixel_values": pixels}, [4] * images))]
             losses = model(**batch, loss_mask=mask, media=media)
             weights = [*model.parameters(), *encoder.parameters()]
-            grads = torch.autograd.grad(losses.sum(), weights)
+            grads = torch.autograd.grad(losses.sum(), weights, retain_graph=number == 1)
             results.append([losses, torch.cat([grad.flatten() for grad in grads]).float()])
         for eager, compiled in zip(results[0], results[-1], strict=True):
             assert (compiled - eager).norm() <= (1e-5 if dtype == torch.float32 else 5e-2) * eager.norm()
@@ -238,7 +247,7 @@ SIX_GRAPHS = [[6] * 100]
 @pytest.mark.parametrize(
     ("language", "backend"),
     [
-        ({"num_layers": 1}, "aot_eager"),
+        ({"num_layers": 1, "architecture": "qwen3"}, "aot_eager"),
         long({}, "inductor"),
         long({"architecture": "qwen3", "num_experts": 4}, "inductor"),
     ],

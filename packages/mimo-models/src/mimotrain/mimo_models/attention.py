@@ -36,14 +36,14 @@ class FusedAttention(torch.nn.Module):
         dropout = self.dropout if self.training else 0.0
         # Tensor-parallel ranks hold different heads, so each draws its own dropout.
         with get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
-            if cu_seqlens is None:
-                return _attend(query, key, value, dropout)
-            bounds = tuple(cu_seqlens.tolist())
-            if self.cp.size() == 1 and all(end - start == self.seq_length for start, end in pairwise(bounds)):
+            bounds = () if cu_seqlens is None else tuple(cu_seqlens.tolist())
+            if self.cp.size() == 1 and {end - start for start, end in pairwise(bounds)} == {self.seq_length}:
                 # Full samples, as in pretraining on text, have one shape for the whole run, which suits cuDNN.
                 query, key, value = (x.unflatten(0, (-1, self.seq_length)) for x in (query, key, value))
                 return _attend(query, key, value, dropout, is_causal=True).flatten(0, 1)
             with without_cudnn():
+                if cu_seqlens is None:
+                    return _attend(query, key, value, dropout)
                 if self.cp.size() == 1:
                     return _attend_packed(query, key, value, bounds, dropout)
                 return _attend_across_ranks(query, key, value, bounds, dropout, self.cp)

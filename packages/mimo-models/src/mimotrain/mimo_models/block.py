@@ -1,8 +1,10 @@
 """megatron-core's transformer layer, with only the steps that these models take."""
 
+import contextlib
 from typing import Any
 
 import torch.nn.functional as F
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
@@ -34,7 +36,9 @@ class PreNormLayer(TransformerLayer):
 
     def _add(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Any:
         if self.training and self.hidden_dropout:
-            return residual + F.dropout(branch if bias is None else branch + bias, self.hidden_dropout)
+            # Under sequence parallelism the ranks hold different tokens, so each draws its own mask.
+            with get_cuda_rng_tracker().fork() if self.config.sequence_parallel else contextlib.nullcontext():
+                return residual + F.dropout(branch if bias is None else branch + bias, self.hidden_dropout)
         return residual + branch if bias is None else self.bias_add(residual, branch, bias)
 
 

@@ -60,6 +60,9 @@ class _Grouped:
         weights = self.weight.unflatten(0, (len(ends), -1))
         if not len(rows):  # The weights still need a gradient, of zero.
             return F.linear(rows, weights[0])
+        if weights.requires_grad:  # On some GPUs, torch leaves the gradient of an expert without rows unwritten.
+            idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+            weights.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 0))
         outputs, multiple = weights.size(1), _ALIGNMENT // rows.element_size()
         more_outputs, more_inputs = (-size % multiple for size in weights.shape[1:])
         if not more_outputs and not more_inputs:

@@ -37,4 +37,8 @@ class Fusion(torch.nn.Module):
 
 @functools.cache
 def _compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(formula)
+    from torch._functorch import config
+
+    config.donated_buffer = False  # Or a forward step could not go backward twice, with `retain_graph`.
+    # On a GPU, that kind of reduction is chosen by the number of rows, so a longer row would compile again.
+    return torch.compile(formula, options={"triton.mix_order_reduction": False})

@@ -38,14 +38,13 @@ class OutputLayer(ColumnLinear):
         layer.vocab_size, layer.first_token = vocab_size, layer.tp_group.rank() * layer.output_size_per_partition
         layer.log_sum_exp, layer.to_softmax = _LogSumExp(), _ToSoftmax()
 
-    def forward(self, hidden: Tensor, weight: Tensor | None = None, targets: Targets | None = None) -> Any:
-        """For `hidden`, [rows, width]: fp32 logits, or with `targets` each row's loss and its likeliest token.
+    def forward(self, hidden: Tensor, weight: Tensor | None = None, targets: Targets | None = None, **more: Any) -> Any:
+        """With `targets`, returns the loss and the likeliest token of each row of `hidden`, [rows, width].
 
         `weight` is the embedding, where the layer shares it.
         """
         if targets is None:
-            logits, _ = super().forward(hidden, weight=weight, runtime_gather_output=True)
-            return logits[:, : self.vocab_size].float()
+            return super().forward(hidden, weight=weight, **more)
         hidden = copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
         weight = self.weight if weight is None else weight
         return _LinearCrossEntropy.apply(hidden, weight, self, targets, torch.is_grad_enabled())

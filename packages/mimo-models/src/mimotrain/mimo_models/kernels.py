@@ -5,8 +5,10 @@ import functools
 import inspect
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,11 +35,12 @@ class Kernels:
 
     @staticmethod
     def compiles_by_default(device: torch.device) -> bool:
-        """On a GPU that Triton supports, given the C compiler with which it builds its launchers."""
+        """On a GPU that Triton supports, given the C compiler and the headers with which it builds its launchers."""
         from torch.utils._triton import has_triton
 
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        return device.type == "cuda" and bool(compiler) and has_triton()
+        headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        return device.type == "cuda" and bool(compiler) and headers and has_triton()
 
     @property
     def linears(self) -> MLPSubmodules:

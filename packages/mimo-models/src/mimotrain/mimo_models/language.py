@@ -135,7 +135,8 @@ class LanguageModel(HybridModel):
             return row.unsqueeze(0).clone()  # A forward step could not edit a view in place.
 
         if labels is None:
-            return in_row(self.output_layer(hidden, weight))
+            logits, _ = self.output_layer(hidden, weight, runtime_gather_output=True)
+            return in_row(logits[:, : self.real_vocab_size].float())
         weights = None
         if loss_mask is not None:
             mask = own_part(loss_mask[0], cp)
