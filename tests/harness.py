@@ -158,7 +158,8 @@ def configured(job, overrides="", output=None):
 
 def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=None, backend="gloo"):
     config = configured(job, overrides, output)
-    return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend))
+    timeout = 300 if config.performance.compile else 120
+    return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend, timeout=timeout))
 
 
 def deviations(actual, expected):

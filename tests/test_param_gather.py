@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig, param_and_g
 
 from mimotrain.pgroups import LayoutError
 from mimotrain.pgroups.testing import run_ranks
-from mimotrain.pretrain import ConfigError, default_forward_step, pretrain
+from mimotrain.pretrain import ConfigError, Hook, default_forward_step, pretrain
 from mimotrain.pretrain.config import Plan
 
 SMALL = "batch.global_batch_size=4 batch.micro_batch_size=2 train.eval_interval=3 train.skip_bad_steps=1"
@@ -94,20 +94,24 @@ def test_overlapped_gathers_change_no_bit(job, tmp_path, model, nproc, layout):
     torch.testing.assert_close(weights, plain_weights, rtol=0, atol=0)
 
 
-def weights_before_each_call(config):
-    seen = []
+def weights_after_each_step(config):
+    models, seen = [], []
 
     def forward_step(batches, model):
-        seen.append(torch.cat([weight.detach().flatten() for weight in model.language_model.parameters()]))
+        models.append(model.language_model)
         return default_forward_step(batches, model)
 
-    pretrain(config, forward_step)
+    class Reader(Hook):
+        def after_step(self, record):
+            seen.append(torch.cat([weight.detach().flatten() for weight in models[0].parameters()]))
+
+    pretrain(config, forward_step, hooks=[Reader()])
     return seen
 
 
 def test_unless_it_asks_for_the_overlap_a_users_step_sees_current_weights(job):
     config = configured(job, f"{SMALL} train.train_iters=2 {parallel('zero')}")
-    first, second = run_ranks(weights_before_each_call, 2, config)
+    first, second = run_ranks(weights_after_each_step, 2, config)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert not torch.equal(first[0], first[1])
 
