@@ -8,7 +8,7 @@ import torch
 from mimotrain.pgroups.testing import preload
 
 preload(
-    "mimotrain.pretrain.loop",
+    "mimotrain.pretrain.training.loop",
     "mimotrain.pgroups.collection",
     "megatron.core.dist_checkpointing.strategies.fully_parallel",
     *(f"PIL.{plugin}" for plugin in PIL._plugins),

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mimotrain.pgroups import cpu_view
+from mimotrain.pgroups.cpu import view as cpu_view
 
 
 class Call(NamedTuple):

@@ -112,7 +112,7 @@ def logical(run, values_of):
 
 
 def train_on_rank(config, forward_step=default_forward_step, groups=None):
-    from mimotrain.pretrain import loop
+    from mimotrain.pretrain.training import loop
 
     outcome, runs, set_up = Outcome(), [], loop.set_up
 

@@ -20,7 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mimotrain.pgroups import cpu_layer, cpu_view, world
+from mimotrain.pgroups import world
+from mimotrain.pgroups.cpu import layer as cpu_layer
+from mimotrain.pgroups.cpu import view as cpu_view
 
 DEVICE = torch.device("cpu", 1)
 

@@ -8,11 +8,11 @@ from harness import assert_same, configured, make_job, parallel, reference, trai
 from mimotrain.mimo_models import ModelDescription
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import load_config
-from mimotrain.pretrain.advice.job import Job, Layout
-from mimotrain.pretrain.advice.memory import fullest_rank
 from mimotrain.pretrain.cli import main
 from mimotrain.pretrain.config import Plan
 from mimotrain.pretrain.config.hardware import GPUS, gpu_named
+from mimotrain.pretrain.planning.job import Job, Layout
+from mimotrain.pretrain.planning.memory import fullest_rank
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +22,8 @@ def job(tmp_path_factory):
 
 def bytes_held(config):
     from mimotrain import pgroups
-    from mimotrain.pretrain.forward import default_forward_step, with_state
-    from mimotrain.pretrain.set_up import set_up
+    from mimotrain.pretrain.runtime.forward_step import default_forward_step, with_state
+    from mimotrain.pretrain.training.setup import set_up
 
     run = set_up(config, pgroups.start(), with_state(default_forward_step), None)
     parameters = [p for module in run.modules.values() for chunk in module.unwrapped for p in chunk.parameters()]

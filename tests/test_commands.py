@@ -16,7 +16,7 @@ import pytest
 from harness import TOLERANCE, make_job, metric, train
 
 from mimotrain.pretrain import load_config
-from mimotrain.pretrain.builtin_data import resolve_source
+from mimotrain.pretrain.data.builtin import resolve_source
 
 MIMOTRAIN = [sys.executable, "-m", "mimotrain.pretrain"]
 

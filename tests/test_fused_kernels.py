@@ -30,7 +30,7 @@ def users_step(batches, model):
 
 def train_in_chunks(config, forward_step):
     """The outcome, and how many rows of logits were computed."""
-    from mimotrain.mimo_models import head
+    from mimotrain.mimo_models.layers import output_layer as head
 
     shapes, start = [], head._Chunk.__init__
 
@@ -183,7 +183,8 @@ def attention_calls():
     """Runs the GPU's branch on a stand-in for flash attention, and notes the key heads and whether cuDNN is allowed."""
     from torch.nn.attention import varlen
 
-    from mimotrain.mimo_models import attention, kernels
+    from mimotrain.mimo_models.layers import kernels
+    from mimotrain.mimo_models.layers.attention import core as attention
 
     calls, plain = [], F.scaled_dot_product_attention
 

@@ -12,10 +12,12 @@ from megatron.core import dist_checkpointing
 
 from mimotrain import pgroups
 from mimotrain.pgroups.testing import run_ranks
-from mimotrain.pretrain import default_forward_step, pretrain, saving, trained
+from mimotrain.pretrain import default_forward_step, pretrain
 from mimotrain.pretrain.checkpoints import store
-from mimotrain.pretrain.forward import with_state
-from mimotrain.pretrain.set_up import set_up
+from mimotrain.pretrain.inference import trained
+from mimotrain.pretrain.runtime.forward_step import with_state
+from mimotrain.pretrain.training import saving
+from mimotrain.pretrain.training.setup import set_up
 
 SMALL = "model.language.num_layers=1 train.train_iters=1 batch.global_batch_size=2"
 ZERO = f"{SMALL} precision=bf16 {parallel('zero')}"
@@ -76,7 +78,7 @@ def resume_and_save(config, output_dir):
     run.config = config.model_copy(update={"output_dir": output_dir})
     recorder.watch(saving.save, run)
     others = [call for call in recorder.calls if len(call.members) > 1 and call.group != world.host_group.group_name]
-    gloo_groups = [name for name in vars(run.seat.groups["language"]) if name.endswith("_gloo")]
+    gloo_groups = [name for name in vars(run.context.groups["language"]) if name.endswith("_gloo")]
     torch.testing.assert_close(read_by_megatron(output_dir), read_by_megatron(config.output_dir), rtol=0, atol=0)
     return load.call_count, others, gloo_groups
 

@@ -9,7 +9,7 @@ from harness import assert_same, configured, make_job, train
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import Hook, Progress, default_forward_step, get_batch, masked_loss, pretrain
-from mimotrain.pretrain.forward import with_state
+from mimotrain.pretrain.runtime.forward_step import with_state
 
 
 def from_logits(data_iterator, model):

@@ -9,7 +9,8 @@ from communication import Recorder
 from harness import configured, make_job, parallel
 
 from mimotrain.pgroups.testing import run_ranks
-from mimotrain.pretrain import Hook, default_forward_step, feed, pretrain
+from mimotrain.pretrain import Hook, default_forward_step, pretrain
+from mimotrain.pretrain.data import loader as feed
 
 SMALL = "batch.global_batch_size=2 model.language.num_layers=1 data.valid=null"
 
@@ -56,7 +57,7 @@ def test_a_step_has_two_reductions_unless_a_flag_is_set(tmp_path):
 
 
 def sample_ids_of_step(config, step):
-    from mimotrain.pretrain.inputs import media_encoders, tokenizer_of
+    from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
 
     corpus = feed.open_source(config.data.train, config, tokenizer_of(config), media_encoders(config))
     return corpus.sample_ids(config.seed, 2 * (step - 1), 2)

@@ -6,7 +6,7 @@ import time
 import torch
 
 from mimotrain.data_collate import sample_ids
-from mimotrain.data_collate.arrange import arrange
+from mimotrain.data_collate.batching.arrange import arrange
 from mimotrain.mimo_models import ModelSettings, training_flops
 
 from .workload import IMAGE_TOKENS, VOCABULARY, text_lengths

@@ -48,7 +48,7 @@ def isolated(contestant: Callable[..., Timing], threads: int, *args: Any) -> Tim
     # Both sides start from the same imports, so that their peak memory can be compared.
     # CUDA does not survive a fork, and megatron-core starts it on import.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(["mimotrain.pretrain.loop", "benchmark.ours", "benchmark.peer"])
+    context.set_forkserver_preload(["mimotrain.pretrain.training.loop", "benchmark.ours", "benchmark.peer"])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measure, contestant, threads, args).result()
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from mimotrain.pretrain.builtin_data import resolve_source
 from mimotrain.pretrain.config import ConfigError
+from mimotrain.pretrain.data.builtin import resolve_source
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mimotrain.data_collate.arrange import arrange
+from mimotrain.data_collate.batching.arrange import arrange
 
 
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=60), st.integers(1, 5), st.integers(1, 4))

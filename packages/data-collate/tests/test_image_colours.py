@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mimotrain.data_collate.images import read_image
+from mimotrain.data_collate.modalities.image import read_image
 
 WHITE, GREY, RED, BLACK = (255, 255, 255), (128, 128, 128), (255, 0, 0), (0, 0, 0)
 

@@ -18,7 +18,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mimotrain import data_collate as dc
-from mimotrain.data_collate import indexing, order, text
+from mimotrain.data_collate.batching import order
+from mimotrain.data_collate.index import builder as indexing
+from mimotrain.data_collate.readers import text
 
 TOKENIZER = dc.load_tokenizer("bytes")
 CAPTIONS = {10: 'dark, "very"', 200: "pâle;\nlight"}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mimotrain.mimo_models import Preprocessor
-from mimotrain.mimo_models.packing import batches_of
+from mimotrain.mimo_models.layers.attention.packing import batches_of
 from mimotrain.mimo_models.settings import EncoderSettings
 
 

@@ -7,16 +7,16 @@ from itertools import accumulate, islice, pairwise
 
 from transformers import PreTrainedTokenizerFast
 
-from .cache import cached_store
-from .index import Index
-from .indexing import Indexer, identity
-from .media import MediaEncoder
-from .order import blended_ids, sample_ids, shares_of
-from .origins import find_origins
-from .parts import Part, read_parts
+from .batching.order import blended_ids, sample_ids, shares_of
+from .index.builder import Indexer, identity
+from .index.cache import cached_store
+from .index.sample_readers import Part, read_parts
+from .index.sizes import Index
+from .index.store import Store
+from .modalities.encoder import MediaEncoder
+from .readers.data_files import find_origins
 from .sample import Sample, padding
 from .settings import DataError, DataSettings, Source, Sources, listed
-from .store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .media import MediaEncoder
-from .media_files import MediaFile, Span
+from .modalities.encoder import MediaEncoder
+from .modalities.files import MediaFile, Span
 from .settings import DataSettings
 
 

@@ -6,13 +6,13 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .description import ModelDescription
-from .encoder import Encoder
-from .fusion import Fusion
-from .hub.weights import pretrained_weights
-from .language import LanguageModel
-from .layers import BuildOptions
-from .names import pieces_of
-from .weights import WeightSource, fill, initial_weights
+from .huggingface.weights import pretrained_weights
+from .layers.fusion import Fusion
+from .layers.specs import BuildOptions
+from .modules.encoder import Encoder
+from .modules.language import LanguageModel
+from .parameters.pieces import pieces_of
+from .parameters.weights import WeightSource, fill, initial_weights
 
 
 def starting_weights(description: ModelDescription, name: str, seed: int = 0) -> WeightSource:

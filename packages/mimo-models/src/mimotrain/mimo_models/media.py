@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .hub.files import find_file, read_config
+from .huggingface.files import find_file, read_config
 from .settings import EncoderSettings, ModelError
 
 _SAMPLING_RATE = 16_000

@@ -49,7 +49,7 @@ class TransformerSettings(_Settings):
         required = (name for name, field in cls.model_fields.items() if field.is_required())
         if not source or not isinstance(source, str) or all(name in values for name in required):
             return values
-        from .hub import reading
+        from .huggingface import reading
 
         return (reading.encoder_values if "projector" in cls.model_fields else reading.language_values)(source) | values
 

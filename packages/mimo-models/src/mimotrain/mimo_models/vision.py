@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from .norms import Norm
+from .layers.norms import Norm
 from .settings import EncoderSettings
 
 

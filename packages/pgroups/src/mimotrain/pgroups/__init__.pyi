@@ -1,9 +1,9 @@
 from .adopt import adopt_groups as adopt_groups
 from .collection import create_groups as create_groups
-from .grid import Grid as Grid
+from .layout.grid import Grid as Grid
+from .layout.rank_map import RankMap as RankMap
+from .layout.rules import ModuleShape as ModuleShape
 from .quiet import silence_import_warnings as silence_import_warnings
-from .rank_map import RankMap as RankMap
-from .rules import ModuleShape as ModuleShape
 from .seeding import seed_rngs as seed_rngs
 from .settings import LayoutError as LayoutError
 from .settings import ParallelSettings as ParallelSettings

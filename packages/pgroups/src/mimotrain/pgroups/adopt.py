@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .collection import OPTIMIZER_GROUPS, create_groups
-from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
+from .layout.grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
 from .settings import DEFAULT_ORDER, LayoutError, ParallelSettings
 from .world import World
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from .grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
+from .layout.grid import DENSE_GROUPS, EXPERT_GROUPS, Grid
 from .settings import ParallelSettings
 from .world import World
 

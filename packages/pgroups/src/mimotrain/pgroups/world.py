@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state  # noqa: TID251
 
-from .cpu_layer import install_cpu_layer
-from .restart import fresh_store
+from .cpu.layer import install_cpu_layer
+from .launcher.restart import fresh_store
 from .settings import LayoutError
 
 

@@ -1,13 +1,13 @@
 """Runs a step's micro-batches forward and backward, across stages and modules."""
 
-from .bridge import Bridge
-from .gradients import norms, scale_gradients, squared_norms
+from .bridge.transfer import Bridge
+from .data_parallel.gradients import norms, scale_gradients, squared_norms
+from .data_parallel.shards import Shard, flat, shards_of
+from .data_parallel.wrappers import ParallelModule, wrap
+from .loss_accumulator import LossFunction
+from .pipeline.stage import Stage
 from .reduction import Pending, Reduction
 from .runner import Placement, StepResult, StepRunner
-from .shards import Shard, flat, shards_of
-from .stage import Stage
-from .tally import LossFunction
-from .wrappers import ParallelModule, wrap
 
 __all__ = [
     "Bridge",

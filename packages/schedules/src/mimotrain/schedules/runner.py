@@ -9,15 +9,15 @@ import torch
 from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
-from .bridge import Bridge
-from .clock import Clock
-from .encoding import EncoderStage
-from .link import Link
-from .pipeline import Pipeline
+from .bridge.communicator import BridgeCommunicator
+from .bridge.transfer import Bridge
+from .data_parallel.wrappers import ParallelModule
+from .loss_accumulator import LossAccumulator, LossFunction
+from .pipeline.encoder_stage import EncoderStage
+from .pipeline.schedule import Pipeline
+from .pipeline.stage import Stage
 from .reduction import Pending, Reduction
-from .stage import Stage
-from .tally import LossFunction, Tally
-from .wrappers import ParallelModule
+from .timers import Clock
 
 type StepFunction = Callable[[Iterator[Any], Stage], tuple[Any, LossFunction]]
 type Rounds = Sequence[Mapping[str, Any]]
@@ -66,7 +66,7 @@ class StepRunner:
         self._clock, language = Clock(device), modules.get("language")
         self._encoders = {name: EncoderStage(module, device) for name, module in modules.items() if name != "language"}
         self._links = {
-            name: Link(name, placement.bridge, language.groups.cp if language else None)
+            name: BridgeCommunicator(name, placement.bridge, language.groups.cp if language else None)
             for name, placement in self._placements.items()
             if placement.bridge and (language or name in modules)
         }
@@ -116,7 +116,7 @@ class StepRunner:
 
         Every rank must then ask for the result, once. Its `times` are empty: the method `times` gives them.
         """
-        rounds, tally = rounds or {}, Tally(self._device)
+        rounds, tally = rounds or {}, LossAccumulator(self._device)
         for module in self._modules.values():
             module.start_param_gather()
             for chunk in module.chunks:
@@ -155,7 +155,9 @@ class StepRunner:
         """Gives the seconds that each module's busiest rank computed and waited for the latest result."""
         return self._clock.collect(["language", *self._placements], self._modules, reduction)
 
-    def _language_step(self, forward_step: StepFunction, tally: Tally, batches: Iterator[Any], stage: Stage) -> Any:
+    def _language_step(
+        self, forward_step: StepFunction, tally: LossAccumulator, batches: Iterator[Any], stage: Stage
+    ) -> Any:
         for link in self._links.values() if stage.takes_media else ():
             link.next_micro_batch()
         output, loss_function = forward_step(batches, stage)

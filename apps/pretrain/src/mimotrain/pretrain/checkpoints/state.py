@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from mimotrain.pretrain.checkpoints.tensors import boxes
-from mimotrain.pretrain.optimizer import Optimizer
+from mimotrain.pretrain.runtime.optimizer import Optimizer
 from mimotrain.schedules import ParallelModule, flat, shards_of
 
 

@@ -15,8 +15,8 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
 
     from mimotrain.data_collate import DataError
-    from mimotrain.pretrain.feed import open_source
-    from mimotrain.pretrain.inputs import media_encoders, tokenizer_of
+    from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
+    from mimotrain.pretrain.data.loader import open_source
     from mimotrain.pretrain.views import inspect as view
 
     tokenizer, encoders = tokenizer_of(config), media_encoders(config)

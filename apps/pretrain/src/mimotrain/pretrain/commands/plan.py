@@ -7,12 +7,12 @@ import math
 import sys
 
 from mimotrain.mimo_models import ModelDescription
-from mimotrain.pretrain.advice.job import Job
-from mimotrain.pretrain.advice.search import suggest
-from mimotrain.pretrain.checkpoints.origin import Origin
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, positive
 from mimotrain.pretrain.config import Config, ConfigError, Plan, load_config, overridden
 from mimotrain.pretrain.config.hardware import GPUS, Gpu
+from mimotrain.pretrain.planning.job import Job
+from mimotrain.pretrain.planning.search import suggest
 from mimotrain.pretrain.views import suggestions
 from mimotrain.pretrain.views.plan import as_json, print_plan
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     for name in ("gpu", *_FIGURES, "sample_tokens"):
         if getattr(args, name):
             raise ConfigError(f"{_flag(name)} does nothing without --suggest.")
-    plan = (Origin.of(config) if args.resume else Origin()).plan(config, args.nproc)
+    plan = (StartingPoint.of(config) if args.resume else StartingPoint()).plan(config, args.nproc)
     for warning in plan.warnings:
         print(warning, file=sys.stderr)
     if args.json:
@@ -66,7 +66,7 @@ def _job(config: Config, args: argparse.Namespace) -> Job:
     if (args.sample_tokens or 0) > length:
         raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {length}.")
     if not vocab_size:
-        from mimotrain.pretrain.inputs import tokenizer_of
+        from mimotrain.pretrain.data.inputs import tokenizer_of
 
         vocab_size = len(tokenizer_of(config))
     description = ModelDescription.of(config.model, tokenizer_size=vocab_size, seq_length=length)

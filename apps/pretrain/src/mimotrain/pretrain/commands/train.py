@@ -5,7 +5,7 @@ import atexit
 import gc
 import os
 
-from mimotrain.pretrain.checkpoints.origin import Origin
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, add_nproc, rank_count
 from mimotrain.pretrain.config import load_config
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    Origin.of(config).plan(config, rank_count(args))
+    StartingPoint.of(config).plan(config, rank_count(args))
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     # The imports create a great many objects that live for good. Searching them for garbage takes seconds.
     gc.disable()
     try:
-        from mimotrain.pretrain.loop import pretrain
+        from mimotrain.pretrain.training.loop import pretrain
     finally:
         gc.freeze()
         gc.enable()

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from mimotrain.pretrain.advice.job import Job, Layout
-from mimotrain.pretrain.advice.search import Suggestion
+from mimotrain.pretrain.planning.job import Job, Layout
+from mimotrain.pretrain.planning.search import Suggestion
 
 
 def as_json(suggestions: Sequence[Suggestion]) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+"""Where a run starts: at its own newest checkpoint, from another run's weights, or from nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mimotrain.pretrain.checkpoints import store
+from mimotrain.pretrain.checkpoints.changes import pretrained_modules, resumed_changes
+from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.config import Config, ConfigError, Plan
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: store.Checkpoint | None = None
+    modules: tuple[str, ...] = ()
+    """Those whose weights it gives."""
+    resumed: Manifest | None = None
+    """Set when the run continues from it."""
+    changes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config, altered: store.ContentCheck | None = None) -> Self:
+        """Raises if the checkpoint does not fit the config. Without `altered`, only the files' sizes are checked."""
+        if checkpoint := store.newest(config.output_dir, altered):
+            changes = resumed_changes(checkpoint, config)
+            return cls(checkpoint, ("language", *config.model.encoders), checkpoint.manifest, tuple(changes))
+        if path := config.checkpoint.pretrained_checkpoint:
+            checkpoint = store.named(Path(path).expanduser(), "checkpoint.pretrained_checkpoint", altered)
+            return cls(checkpoint, tuple(pretrained_modules(checkpoint, config)))
+        return cls()
+
+    def plan(self, config: Config, world_size: int) -> Plan:
+        if not self.resumed:
+            return Plan.of(config, world_size)
+        progress = self.resumed.progress
+        plan = Plan.of(config, world_size, progress.consumed_samples, self.resumed.batch_sizes)
+        if plan.horizon.train_iters < progress.step:
+            unit, amount = config.train.length("train") or ("", 0)
+            raise ConfigError(
+                f"train.train_{unit} {amount:,} ends at step {plan.horizon.train_iters:,}, but {config.output_dir} "
+                f"has reached step {progress.step:,}.\nRaise it, or set another output_dir."
+            )
+        return plan

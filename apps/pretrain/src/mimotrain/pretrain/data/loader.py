@@ -1,0 +1,97 @@
+"""A data set as this rank reads it, with all ranks agreeing on which records are bad."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, load_steps, open_corpus
+from mimotrain.data_collate.settings import listed
+from mimotrain.mimo_models import Flops
+from mimotrain.pgroups import World
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.data.builtin import resolve_source
+from mimotrain.schedules import Pending, Reduction
+
+
+def open_source(
+    source: Sources,
+    config: Config,
+    tokenizer: PreTrainedTokenizerFast,
+    encoders: Mapping[str, MediaEncoder],
+    *,
+    check: bool = True,
+) -> Corpus:
+    """Open what `data.train` or `data.valid` holds, built-in names included."""
+    sources = tuple(
+        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in listed(source)
+    )
+    return open_corpus(sources, config.data, tokenizer, encoders, check=check)
+
+
+def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:
+    index, ids = corpus.index, list(sample_ids)
+    return [
+        flops.language(length, targets) + sum(flops.encoder(name, index.items[name][i]) for name in encoders)
+        for i, length, targets in zip(ids, index.lengths[ids].tolist(), index.targets[ids].tolist(), strict=True)
+    ]
+
+
+@dataclass
+class StepLoader:
+    corpus: Corpus
+    share: Share
+    world: World
+    flops: Flops
+    skipped: set[int] = field(default_factory=set)
+    """The records whose media could not be decoded so far."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the samples' number, order and sizes and a blend's shares, not with where files lie."""
+        index, digest = self.corpus.index, hashlib.sha256()
+        for column in (index.lengths, index.targets):
+            digest.update(column.data)
+        for share, (_, ids) in zip(self.corpus.shares, self.corpus.sources, strict=False):
+            digest.update(f"{share} of {len(ids)};".encode())
+        return digest.hexdigest()
+
+    def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
+        # An encoder with a layout of its own has its items balanced apart from the language model's samples.
+        costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
+        return Steps(self, load_steps(self.corpus, sample_ids, self.share, costs))
+
+
+class Steps(Iterator[StepData]):
+    """Iterates over a feed's steps. A record that any rank fails to decode loses its targets on all, or stops all.
+
+    Only the ranks that decode a file can see that it is damaged. After `read_ahead` they have said so in the previous
+    step's reduction, so that a step of sound records needs no exchange of its own, and no step has to run twice.
+    """
+
+    def __init__(self, feed: StepLoader, loaded: Iterator[StepData]) -> None:
+        self._feed, self._loaded = feed, loaded
+        self._ahead: tuple[StepData | Exception, Pending[bool]] | None = None
+
+    def read_ahead(self, reduction: Reduction) -> None:
+        """Loads the next step. Every rank must call this, and run `reduction` before it asks for that step."""
+        step: StepData | Exception
+        try:
+            step = next(self._loaded)
+        except Exception as error:  # Raised in its turn, so that the current step is still logged and saved.
+            step = error
+        self._ahead = step, reduction.any(isinstance(step, StepData) and bool(step.failed))
+
+    def __next__(self) -> StepData:
+        (step, may_have_failed), self._ahead = self._ahead or (next(self._loaded), lambda: True), None
+        if isinstance(step, Exception):
+            raise step
+        feed = self._feed
+        if may_have_failed() and (found := feed.world.share(step.failed or None)):
+            failures = {sample_id: why for theirs in found.values() for sample_id, why in theirs.items()}
+            step.skip(failures)
+            feed.skipped.update(failures)
+            feed.corpus.check_skipped(feed.skipped)
+        return step

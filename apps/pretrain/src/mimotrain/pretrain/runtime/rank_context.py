@@ -1,0 +1,133 @@
+"""Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from mimotrain import pgroups
+from mimotrain.data_collate import EncoderShare, Share
+from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, Piece, WeightSource, build_module, fill_run
+from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.runtime.tf32 import disable_tf32
+from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """This rank's place in a job."""
+
+    config: Config
+    world: pgroups.World
+    rank_map: pgroups.RankMap
+    groups: dict[str, ProcessGroupCollection]
+    """Of the modules that this rank holds a part of."""
+
+    @classmethod
+    def create(
+        cls, config: Config, world: pgroups.World, rank_map: pgroups.RankMap, given: ProcessGroupCollection | None
+    ) -> Self:
+        groups: dict[str, ProcessGroupCollection] = {}
+        for name, grid in rank_map.grids.items():
+            if name == "language" or name in config.parallel.encoders:
+                collection = given or pgroups.create_groups(world, grid, config.parallel, gloo_groups=False)
+                if world.rank in grid.ranks:
+                    groups[name] = collection
+            elif "language" in groups and groups["language"].pp.rank() == 0:
+                groups[name] = groups["language"]  # A homogeneous encoder lives on the stage that embeds the row.
+        return cls(config, world, rank_map, groups)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        bf16 = self.config.precision == "bf16" or (self.config.precision == "auto" and self.world.device.type == "cuda")
+        return torch.bfloat16 if bf16 else torch.float32
+
+    @property
+    def kernels(self) -> Kernels:
+        settings, works = self.config.performance, Kernels.has_transformer_engine(self.world.device)
+        if settings.transformer_engine and not works:
+            raise ConfigError("performance.transformer_engine needs a GPU, and the extra mimotrain[te].")
+        compiled = Kernels.compiles_by_default(self.world.device) if settings.compile is None else settings.compile
+        return Kernels(transformer_engine=bool(settings.transformer_engine), compile=compiled)
+
+    def share(self) -> Share:
+        layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids
+        replica = {name: groups.dp.rank() for name, groups in self.groups.items()}
+        first_stage = {name for name, groups in self.groups.items() if groups.pp.rank() == 0}
+        return Share(
+            replicas=grids["language"].dp,
+            replica=replica.get("language"),
+            micro_batch_size=self.config.batch.micro_batch_size,
+            pad_multiple=(layout.tp if layout.sequence_parallel else 1) * (2 * layout.cp if layout.cp > 1 else 1),
+            count_multiple=layout.pp if layout.vpp > 1 else 1,  # The interleaved schedule takes pp at a time.
+            decode=frozenset(first_stage - {"language", *placed}),
+            routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
+            gpu=self.world.device.type == "cuda",
+        )
+
+    def build(
+        self, description: ModelDescription, weights: Callable[[str], WeightSource | None], training: bool = True
+    ) -> dict[str, ParallelModule]:
+        """Builds and wraps this rank's modules. One without `weights` holds zeros: load it, then `finish_loading`."""
+        parallel, modules = self.config.parallel, {}
+        if self.config.precision == "fp32":
+            disable_tf32()
+        for name, groups in self.groups.items():
+            given = weights(name)
+            options = BuildOptions(
+                dtype=self.dtype,
+                chunks=parallel.language.vpp,
+                sequence_parallel=parallel.language.sequence_parallel,
+                split_encoder=name in parallel.encoders,
+                recompute=parallel.recompute_granularity,
+                empty=parallel.uses_fsdp,
+                kernels=self.kernels,
+                feature_cache=self.config.performance.feature_cache if given else None,
+            )
+            source = given or self._zeros
+            chunks = build_module(description, name, groups, device=self.world.device, options=options, weights=source)
+            for chunk in () if training else chunks:
+                chunk.requires_grad_(False)  # So that the wrapper makes no room for gradients.
+            # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
+            overlap = parallel.overlap_grad_reduce and name == "language"
+            gather = name == "language" and parallel.overlaps_param_gather
+            modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap, overlap_param_gather=gather)
+            if options.empty:
+                for shard in shards_of(modules[name]):
+                    fill_run(shard.weight, shard.start, shard.shape, chunks[shard.chunk].pieces[shard.name], source)
+                modules[name].publish_weights()
+        return modules
+
+    def finish_loading(self, modules: dict[str, ParallelModule]) -> None:
+        """Does what depends on the weights, for modules that were built without them."""
+        for name, module in modules.items():
+            module.publish_weights()
+            if (cache := self.config.performance.feature_cache) and name != "language":
+                for encoder in module.unwrapped if self.config.model.encoders[name].frozen else ():
+                    encoder.keep_features(cache)
+
+    def _zeros(self, piece: Piece) -> torch.Tensor:
+        return torch.zeros((), device=self.world.device).expand([side.stop - side.start for side in piece.box])
+
+    def runner(self, modules: dict[str, ParallelModule]) -> StepRunner:
+        placements = {name: self._placement(name) for name in self.config.model.encoders}
+        return StepRunner(modules, self.world.device, placements)
+
+    def _placement(self, name: str) -> Placement:
+        if name not in self.config.parallel.encoders:
+            return Placement()
+        language, grid = self.rank_map.grids["language"], self.rank_map.grids[name]
+        encoder = self.config.model.encoders[name]
+        receivers, senders = language.replicas(stage=0), grid.replicas(stage=grid.pp - 1)
+        bridge = Bridge(
+            language_ranks=receivers,
+            encoder_ranks=senders,
+            group=self.world.group_of({rank for replica in (*receivers, *senders) for rank in replica}),
+            width=self.config.model.language.hidden_size,
+            dtype=self.dtype,
+            device=self.world.device,
+            trainable=not (encoder.frozen and encoder.projector.frozen),
+        )
+        return Placement(self.config.parallel.encoders[name].placement, bridge, language_stages=language.pp)

@@ -1,0 +1,36 @@
+"""A model on its ranks, ready to run micro-batches."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from transformers import PreTrainedTokenizerFast
+
+from mimotrain import pgroups
+from mimotrain.data_collate import StepData
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.records import Progress
+from mimotrain.pretrain.runtime.forward_step import State, StatefulForwardStep
+from mimotrain.pretrain.runtime.rank_context import RankContext
+from mimotrain.schedules import ParallelModule, Pending, Reduction, StepResult, StepRunner
+
+
+@dataclass
+class Session:
+    config: Config
+    world: pgroups.World
+    context: RankContext
+    tokenizer: PreTrainedTokenizerFast
+    forward_step: StatefulForwardStep
+    modules: dict[str, ParallelModule]
+    runner: StepRunner
+    progress: Progress
+
+    def run_micro_batches(self, data: StepData, reduction: Reduction, *, training: bool) -> Pending[StepResult]:
+        groups = self.context.groups
+        state = State(self.config, self.progress, training, groups.get("language"), self.tokenizer)
+
+        def seed(module: str) -> None:
+            pgroups.seed_rngs(groups[module], self.config.seed, module, self.progress.consumed_samples)
+
+        step = partial(self.forward_step, state)
+        return self.runner.launch(step, data.micro_batches, data.rounds, reduction, training=training, seed=seed)

@@ -1,0 +1,81 @@
+"""The one training loop."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from mimotrain import pgroups
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.hooks import logging_hooks
+from mimotrain.pretrain.records import Hook, Progress, StepRecord
+from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
+from mimotrain.pretrain.training.evaluation import Evaluation
+from mimotrain.pretrain.training.output_dir import claimed
+from mimotrain.pretrain.training.run import Run
+from mimotrain.pretrain.training.saving import Saving
+from mimotrain.pretrain.training.setup import set_up
+from mimotrain.pretrain.training.step import train_step
+from mimotrain.pretrain.training.stopping import Stopper
+from mimotrain.pretrain.training.summary import describe
+from mimotrain.schedules import Reduction
+
+
+def pretrain(
+    config: Config,
+    forward_step: ForwardStep = default_forward_step,
+    *,
+    groups: ProcessGroupCollection | None = None,
+    hooks: Sequence[Hook] = (),
+) -> Progress:
+    """Trains or resumes as `config` says, and returns how far the run came. Every rank of the job calls this.
+
+    `groups` replaces the process groups that `config.parallel` describes. `hooks` are called after the built-in logs.
+    """
+    stateful_step, stopper = with_state(forward_step), Stopper(config.train)
+    world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
+    with claimed(config.output_dir, world), contextlib.ExitStack() as ending:
+        run = set_up(config, world, stateful_step, groups)
+        ending.enter_context(stopper)
+        listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
+        saving = Saving(run)
+        # Saving comes last, so that a step with a checkpoint has all of its lines.
+        hooks, info = [*listeners, Evaluation(run, listeners, rescue=saving.rescue), saving], describe(run)
+        for hook in hooks:
+            hook.before_run(info)
+            ending.callback(hook.after_run)
+        # A user's forward step is given the model, so that code may read the weights at any time.
+        may_be_stale = forward_step is default_forward_step or config.parallel.overlap_param_gather
+        for record in training_steps(run, stopper):
+            for module in run.modules.values() if record.last or not may_be_stale else ():
+                module.finish_param_gather()
+            for hook in hooks:
+                hook.after_step(record)
+    return run.progress
+
+
+def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
+    started, steps = time.perf_counter(), run.train.steps(_samples_by_step(run))
+
+    def add_flags(reduction: Reduction) -> None:
+        steps.read_ahead(reduction)
+        stopper.poll(reduction, run.progress.step + 1)
+
+    for data in steps:
+        record = train_step(run, data, started, add_flags)
+        if not record.last and (reason := stopper.reason(run.world)):
+            yield dataclasses.replace(record, last=True, stopped_by=reason)
+            return
+        yield record
+        started = time.perf_counter()
+
+
+def _samples_by_step(run: Run) -> Iterator[list[int]]:
+    consumed = run.progress.consumed_samples
+    while consumed < run.plan.horizon.train_samples:
+        size = run.plan.schedule.batch_size(consumed)
+        yield run.train.corpus.sample_ids(run.config.seed, consumed, size)
+        consumed += size

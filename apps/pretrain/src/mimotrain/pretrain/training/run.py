@@ -1,0 +1,22 @@
+"""Everything that the loop works with."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
+from mimotrain.pretrain.config import Plan
+from mimotrain.pretrain.data.loader import StepLoader
+from mimotrain.pretrain.runtime.optimizer import Optimizer
+from mimotrain.pretrain.runtime.session import Session
+
+
+@dataclass
+class Run(Session):
+    origin: StartingPoint
+    plan: Plan
+    train: StepLoader
+    valid: StepLoader | None
+    optimizer: Optimizer
+    recent_losses: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+    """What a spike is measured against."""
+    bad_steps_in_a_row: int = 0

@@ -1,0 +1,88 @@
+"""Turns a config, and any checkpoint that it starts from, into a run."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from mimotrain import pgroups
+from mimotrain.mimo_models import WeightSource, starting_weights
+from mimotrain.pretrain.checkpoints import store
+from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
+from mimotrain.pretrain.checkpoints.state import state_boxes, weight_boxes
+from mimotrain.pretrain.checkpoints.tensors import TensorReader
+from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.data.inputs import description_of, flops_of, media_encoders, tokenizer_of
+from mimotrain.pretrain.data.loader import StepLoader, open_source
+from mimotrain.pretrain.records import Progress, RunError
+from mimotrain.pretrain.runtime.forward_step import StatefulForwardStep
+from mimotrain.pretrain.runtime.optimizer import Optimizer
+from mimotrain.pretrain.runtime.rank_context import RankContext
+from mimotrain.pretrain.training.run import Run
+
+
+def set_up(
+    config: Config, world: pgroups.World, forward_step: StatefulForwardStep, groups: ProcessGroupCollection | None
+) -> Run:
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise ConfigError("wandb is set, but its package is not installed. Install the extra mimotrain[wandb].")
+    if groups is not None:
+        groups, parallel = pgroups.adopt_groups(world, groups, config.parallel, gloo_groups=False)
+        config = config.model_copy(update={"parallel": parallel})
+
+    def altered(manifest: Manifest, folder: Path) -> list[str]:
+        found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)
+        return [name for names in found.values() for name in names]
+
+    if len(seen := set(world.share(str(getattr(store.newest(config.output_dir), "path", "none"))).values())) > 1:
+        raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
+    origin = StartingPoint.of(config, altered)
+    plan = origin.plan(config, world.size)
+    context = RankContext.create(config, world, plan.rank_map, groups)
+    tokenizer, encoders = tokenizer_of(config), media_encoders(config)
+
+    def feed(source: Any) -> StepLoader:
+        return StepLoader(
+            open_source(source, config, tokenizer, encoders), context.share(), world, flops_of(config, tokenizer)
+        )
+
+    train, valid = feed(config.data.train), feed(config.data.valid) if config.data.valid else None
+    if origin.resumed and origin.resumed.data_fingerprint != train.fingerprint:
+        raise ConfigError(
+            f"data.train {config.data.train} does not give the samples that {config.output_dir} was trained on, so the "
+            "run has no place in it.\nTo go on with other data, set another output_dir and "
+            f"checkpoint.pretrained_checkpoint={config.output_dir}."
+        )
+
+    description = description_of(config, tokenizer)
+    reader = TensorReader(origin.checkpoint.path) if origin.checkpoint else None
+
+    def weights(name: str) -> WeightSource | None:
+        return None if name in origin.modules else starting_weights(description, name, config.seed)
+
+    modules = context.build(description, weights)
+    stored = {name: module for name, module in modules.items() if name in origin.modules}
+    unread = weight_boxes(stored)
+    if reader and not origin.resumed:  # Before the optimizer copies its master weights from them.
+        reader.fill(unread)
+    optimizer = Optimizer(config, plan.horizon, modules, world.device)
+    session = (config, world, context, tokenizer, forward_step, modules, context.runner(modules), Progress())
+    run = Run(*session, origin, plan, train, valid, optimizer)
+    if reader and origin.resumed:
+        _resume(run, origin.resumed, reader, unread)
+    context.finish_loading(stored)
+    return run
+
+
+def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[ShardedTensor]) -> None:
+    run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
+    # Where the optimizer updates the model's own weights and not a copy, they are read once.
+    taken = {box.data.untyped_storage().data_ptr() for box in weights}
+    state = state_boxes(run.modules, run.optimizer, saving=False)
+    reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in taken)])
+    run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
+    run.recent_losses.extend(manifest.recent_losses)
+    run.train.skipped.update(manifest.skipped_records)

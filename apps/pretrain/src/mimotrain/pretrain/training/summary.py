@@ -1,0 +1,67 @@
+"""Tells the user what a run derived from its config."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from mimotrain.mimo_models import Preprocessor
+from mimotrain.pgroups import Grid
+from mimotrain.pretrain.records import RunInfo
+from mimotrain.pretrain.training.run import Run
+
+
+def describe(run: Run) -> RunInfo:
+    """Every rank must call this."""
+    held: Counter[str] = Counter()
+    for name, shards in run.optimizer.shards.items():
+        held[name] = sum(len(shard.weight) for shard in shards if shard.primary)
+    sizes = sum(run.world.share(held).values(), Counter[str]())
+    valid = f", {len(run.valid.corpus):,} held out" if run.valid else ""
+    steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
+    parallel, grids = run.config.parallel, run.plan.rank_map.grids
+    layouts = [f"language {_sizes(grids['language'])}"]
+    layouts += [f"{name} {layout.placement} {_sizes(grids[name])}" for name, layout in parallel.encoders.items()]
+    kernels = run.context.kernels.describe(run.world.device, run.context.dtype, run.config.model.language.head_size)
+    lines = (
+        f"device  {run.world.device.type} x {run.world.size}, {str(run.context.dtype).removeprefix('torch.')}",
+        f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
+        f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
+        f"model   {', '.join(f'{name} {size:,}' for name, size in sizes.items())} parameters",
+        f"data    {len(run.train.corpus):,} samples{valid}",
+        f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
+    )
+    notes = (*_pretrained(run), *_origin(run), *_idle_encoders(run), *run.plan.warnings)
+    return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _pretrained(run: Run) -> Iterator[str]:
+    for name in ("language", *run.config.model.encoders):
+        if (source := run.config.model.module(name).from_pretrained) and name not in run.origin.modules:
+            yield f"weights {name} from {source}"
+    for name, encoder in run.config.model.encoders.items():
+        if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
+            yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
+
+
+def _idle_encoders(run: Run) -> Iterator[str]:
+    for name, placeholders in run.train.corpus.index.placeholders.items():
+        if not placeholders.any():
+            yield f"warning: data.train has no media for the encoder {name}. If it should, check data.columns."
+
+
+def _origin(run: Run) -> Iterator[str]:
+    origin = run.origin
+    if not origin.checkpoint:
+        return
+    yield from origin.checkpoint.warnings
+    if not origin.resumed:
+        yield f"weights {', '.join(origin.modules)} from {origin.checkpoint.path}"
+    elif run.progress.step == run.plan.horizon.train_iters:
+        yield f"This run has already finished, at step {run.progress.step}. Make it longer, or set another output_dir."
+    else:
+        yield f"resumed after step {run.progress.step}, from {origin.checkpoint.path}"
+        yield from (f"changed {change}" for change in origin.changes)
+
+
+def _sizes(grid: Grid) -> str:
+    axes = [axis for axis in ("tp", "cp", "ep", "pp") if getattr(grid, axis) > 1]
+    return " ".join(f"{axis} {getattr(grid, axis)}" for axis in (*axes, "dp"))

@@ -1,0 +1,44 @@
+"""How fast a step ran, and how much memory the run has needed."""
+
+import resource
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mimotrain.pretrain.config.hardware import gpu_named
+from mimotrain.pretrain.data.loader import sample_flops
+from mimotrain.pretrain.training.run import Run
+from mimotrain.schedules import Reduction
+
+
+def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Callable[[float], dict[str, float]]:
+    """Returns a function from the step's seconds to its metrics, to be called once `reduction` has run.
+
+    The FLOPs leave out recomputation, and features that came from the cache.
+    """
+    flops, saved = run.train.flops, 0.0
+    total = sum(sample_flops(run.train.corpus, flops, list(run.config.model.encoders), sample_ids))
+    for name, module in run.modules.items():
+        if cache := getattr(module.unwrapped[0], "cache", None):
+            saved += cache.take_hits() * flops.tower[name] / module.groups.tp_cp.size()
+    everyone = reduction.gather([saved, _peak_bytes(run.world.device)])
+
+    def metrics(seconds: float) -> dict[str, float]:
+        tflops = (total - float(everyone()[:, 0].sum())) / run.world.size / seconds / 1e12
+        found = {"tflops_per_rank": tflops, "peak_memory_gb": float(everyone()[:, 1].max()) / 1e9}
+        return found | ({"mfu": tflops / peak} if (peak := _peak_tflops(run)) else {})
+
+    return metrics
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _peak_tflops(run: Run) -> float | None:
+    known = run.world.device.type == "cuda" and run.context.dtype == torch.bfloat16
+    gpu = gpu_named(torch.cuda.get_device_name()) if known else None
+    return run.config.performance.peak_tflops or (gpu.tflops if gpu else None)

@@ -1,0 +1,81 @@
+"""Packs samples into the one row of a micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..modalities.decode import EncoderInputs, LazyInputs
+from ..sample import Samples, padding
+
+
+class ModalityInput(TypedDict):
+    """One encoder's N items in a micro-batch, in the order of the row."""
+
+    inputs: Mapping[str, Tensor]
+    """The encoder's input tensors, each [N, ...]. Empty when N is 0."""
+    sample_ids: Tensor
+    """[N], the sample that owns each item."""
+    lengths: Tensor
+    """[N], each item's number of placeholders."""
+    positions: Tensor
+    """[sum(lengths)], where in the row the features go. Token ids do not tell: a placeholder may be the pad token."""
+
+
+class MicroBatch(TypedDict):
+    """Samples packed into one row of T tokens, on the CPU. Tensors are int64 unless noted."""
+
+    input_ids: Tensor
+    """[1, T]"""
+    position_ids: Tensor
+    """[1, T], from 0 in each segment."""
+    labels: Tensor
+    """[1, T], the next token of the same sample, or the pad token where there is none."""
+    loss_mask: Tensor
+    """[1, T], float32: 1 where the label is a target."""
+    cu_seqlens: Tensor
+    """int32 bounds from 0 to T: a segment for each sample, then one for the padding if there is any."""
+    sample_ids: Tensor
+    modality_inputs: dict[str, ModalityInput]
+    """By encoder name, for every encoder."""
+
+
+def collate(corpus: Samples, sample_ids: Sequence[int], pad_multiple: int, decoded: EncoderInputs) -> MicroBatch:
+    """Pack the samples. The inputs of an encoder that is not in `decoded` are decoded when first read."""
+    segments = [corpus.sample(sample_id) for sample_id in sample_ids]
+    if missing := -sum(map(len, segments)) % pad_multiple if segments else pad_multiple:
+        segments.append(padding(corpus.pad_id, missing))
+    bounds = list(accumulate(map(len, segments), initial=0))
+
+    modality_inputs = {}
+    for name in corpus.encoders:
+        owners, runs = [], []
+        for sample_id, sample, offset in zip(sample_ids, segments, bounds, strict=False):
+            for item in sample.media:
+                if item.encoder == name:
+                    owners.append(sample_id)
+                    runs.append(torch.arange(item.length) + (offset + item.start))
+        modality_inputs[name] = ModalityInput(
+            inputs=decoded[name] if name in decoded else LazyInputs(corpus, sample_ids, name),
+            sample_ids=torch.tensor(owners, dtype=torch.int64),
+            lengths=torch.tensor([len(run) for run in runs], dtype=torch.int64),
+            positions=torch.cat(runs) if runs else torch.empty(0, dtype=torch.int64),
+        )
+
+    return MicroBatch(
+        input_ids=_row([segment.tokens[:-1] for segment in segments], torch.int64),
+        position_ids=_row([np.arange(len(segment)) for segment in segments], torch.int64),
+        labels=_row([segment.tokens[1:] for segment in segments], torch.int64),
+        loss_mask=_row([segment.targets for segment in segments], torch.float32),
+        cu_seqlens=torch.tensor(bounds, dtype=torch.int32),
+        sample_ids=torch.tensor(sample_ids, dtype=torch.int64),
+        modality_inputs=modality_inputs,
+    )
+
+
+def _row(pieces: Sequence[NDArray], dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.concatenate(pieces)).to(dtype).unsqueeze(0)

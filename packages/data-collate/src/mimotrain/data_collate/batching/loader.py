@@ -1,0 +1,190 @@
+"""Loads one rank's share of each step."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Self, TypedDict
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..corpus import Corpus
+from ..modalities.decode import EncoderInputs, decode_items, decode_media
+from .arrange import arrange
+from .collate import MicroBatch, collate
+from .route import RoutedItem, route
+from .share import Share
+
+_WORKERS_PER_GPU = 4
+
+type Costs = Callable[[Sequence[int]], Sequence[float]]
+
+
+class MediaRound(TypedDict):
+    """A routed encoder's work for one micro-batch index of all language replicas."""
+
+    route: list[tuple[int, int, int]]
+    """Every item's language replica, encoder replica and placeholder count: replica by replica, in row order."""
+    lengths: Tensor
+    """int64, the placeholder counts of the N items of this rank's encoder replica, in the order of `route`."""
+    inputs: Mapping[str, Tensor]
+    """Those items' tensors, each [N, ...]. Empty when N is 0, or this rank does not decode."""
+
+
+@dataclass
+class StepData:
+    """One step, as one rank sees it."""
+
+    sample_ids: Sequence[int]
+    """The whole step's."""
+    micro_batches: list[MicroBatch]
+    """This language replica's. Empty on a rank that has none."""
+    rounds: dict[str, list[MediaRound]]
+    """For every routed encoder, a round for each micro-batch index."""
+    failed: dict[int, str]
+    """A message for each sample whose media this rank could not decode. Blank inputs stand in."""
+    skipped: dict[int, str]
+    """A message for each of the whole step's samples that is bad, and so has no targets."""
+    real_tokens: int
+    """The whole step's tokens, without padding and the records that the index marks as bad."""
+    _corpus: Corpus = field(repr=False)
+
+    def skip(self, failures: Mapping[int, str]) -> None:
+        """Take away the targets of samples that failed, or raise DataError if bad records are errors.
+
+        Call it on every rank, with `failed` gathered from all of them, so that they skip or stop together.
+        """
+        if not failures:
+            return
+        self._corpus.check_skipping_allowed(failures)
+        self.skipped.update(failures)
+        for batch in self.micro_batches:
+            segments = pairwise(batch["cu_seqlens"].tolist())
+            for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), segments, strict=False):
+                if sample_id in failures:
+                    batch["loss_mask"][:, start:end] = 0
+
+
+@dataclass
+class _Decoded:
+    sample_ids: Sequence[int]
+    micro_batches: list[tuple[list[int], EncoderInputs]]
+    rounds: dict[str, list[tuple[list[RoutedItem], dict[str, Tensor]]]]
+    failed: dict[int, str]
+
+    def pin_memory(self) -> Self:
+        """Moves the media to page-locked memory. torch's loader calls a method of this name in a thread of its own."""
+        own = (inputs for _, by_encoder in self.micro_batches for inputs in by_encoder.values())
+        routed = (inputs for rounds in self.rounds.values() for _, inputs in rounds)
+        for inputs in (*own, *routed):
+            inputs.update({key: tensor.pin_memory() for key, tensor in inputs.items()})
+        return self
+
+
+@dataclass(frozen=True)
+class _StepDecoder(Dataset[_Decoded]):
+    """The slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor."""
+
+    corpus: Corpus
+    share: Share
+    costs: Costs | None
+
+    def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
+        share = self.share
+        step = _Decoded(sample_ids, [], {}, {})
+        costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
+        arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
+        arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
+        if share.replica is not None:
+            for ids in arrangement[share.replica]:
+                inputs, failed = decode_media(self.corpus, ids, share.decode.difference(share.routed))
+                step.micro_batches.append((ids, inputs))
+                step.failed.update(failed)
+        for name, encoder in share.routed.items():
+            step.rounds[name] = []
+            for items in route(arrangement, self.corpus.index.items[name], encoder.replicas):
+                mine = [
+                    (item.sample_id, self.corpus.sample(item.sample_id).media_for(name)[item.number])
+                    for item in items
+                    if encoder.decodes and item.encoder_replica == encoder.replica
+                ]
+                inputs, failed = decode_items(self.corpus, mine, [name])
+                step.rounds[name].append((items, inputs[name]))
+                step.failed.update(failed)
+        return step
+
+
+def load_steps(
+    corpus: Corpus, steps: Iterable[Sequence[int]], share: Share, costs: Costs | None = None
+) -> Iterator[StepData]:
+    """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
+
+    Samples are balanced over replicas and micro-batches by `costs`, a function of their ids, or else by length.
+    """
+    if unknown := {*share.decode, *share.routed} - corpus.encoders.keys():
+        raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
+    decoder = _StepDecoder(corpus, share, costs)
+    decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
+    # A copy from memory that is not pinned can make the host wait for the GPU.
+    gpu = torch.cuda.is_initialized() if share.gpu is None else share.gpu
+    workers = corpus.settings.num_workers
+    if workers is None:  # On a CPU they would take their time from training.
+        workers = _WORKERS_PER_GPU if gpu else 0
+    if workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
+        decoded = DataLoader(
+            decoder,
+            sampler=steps,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            pin_memory=gpu,
+            # Without a generator of its own the loader draws from torch's, and dropout differs after a resume.
+            generator=torch.Generator(),
+            worker_init_fn=_leave_process_group,
+        )
+    elif gpu:
+        decoded = map(_Decoded.pin_memory, decoded)
+    index = corpus.index
+    for step in decoded:
+        batches = [collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
+        for batch in batches if gpu else ():
+            _pin_rows(batch)
+        yield StepData(
+            sample_ids=step.sample_ids,
+            micro_batches=batches,
+            rounds={
+                name: [_media_round(items, inputs, share.routed[name].replica) for items, inputs in rounds]
+                for name, rounds in step.rounds.items()
+            },
+            failed=step.failed,
+            skipped={sample_id: index.bad[sample_id] for sample_id in step.sample_ids if sample_id in index.bad},
+            real_tokens=int(index.lengths[list(step.sample_ids)].sum()),
+            _corpus=corpus,
+        )
+
+
+def _pin_rows(batch: MicroBatch) -> None:
+    """Pins what is copied to the GPU, apart from the media. Sizes and ids stay on the host."""
+    for key in ("input_ids", "position_ids", "labels", "loss_mask"):
+        batch[key] = batch[key].pin_memory()
+    for items in batch["modality_inputs"].values():
+        items["positions"] = items["positions"].pin_memory()
+
+
+def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], replica: int | None) -> MediaRound:
+    return MediaRound(
+        route=[(item.language_replica, item.encoder_replica, item.length) for item in items],
+        lengths=torch.tensor([item.length for item in items if item.encoder_replica == replica], dtype=torch.int64),
+        inputs=inputs,
+    )
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C and launchers signal a whole group, and a rank needs its workers to finish the step before it stops."""
+    os.setpgrp()
+
+
+def _unchanged[T](value: T) -> T:
+    return value

@@ -1,0 +1,112 @@
+"""The built-in byte tokenizer, and Hugging Face ones."""
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from ..settings import DataError
+
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|{{ message.role }}|>{{ message.content }}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+_FALLBACK_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | upper + ':\\n' + message.content + (eos_token if message.role == 'assistant' else '\\n') }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'ASSISTANT:\\n' }}{% endif %}"
+)
+
+CAPTION_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'user' %}"
+    "{{ '<image>' * message.content.count('<image>') + '<audio>' * message.content.count('<audio>') }}"
+    "{% elif message.role == 'assistant' %}{{ message.content + '\\n' }}{% endif %}"
+    "{% endfor %}"
+)
+
+# Goes before a processor's template, which reads each message as a list of typed parts.
+_AS_TYPED_PARTS = (
+    "{% set typed = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}"
+    "{% set typed.messages = typed.messages + [{'role': message.role, 'content': parts}] %}"
+    "{% endfor %}{% set messages = typed.messages %}"
+)
+
+
+def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTokenizerFast:
+    """Return the built-in tokenizer for "bytes", or else the one with that Hugging Face name or in that folder.
+
+    Its `chat_template` is the one that training uses, so that an exported model is prompted the way it was trained.
+    """
+    tokenizer = _byte_tokenizer() if name == "bytes" else _pretrained_tokenizer(name)
+    if chat_template == "plain":
+        template = _opening(tokenizer) + CAPTION_TEMPLATE
+    elif chat_template is None or "{{" in chat_template:
+        template = chat_template or template_of(tokenizer)
+    else:
+        raise DataError(f"data.chat_template is {chat_template!r:.80}, which is neither 'plain' nor a Jinja template.")
+    if not _writes_text(tokenizer, template) and _writes_text(tokenizer, _AS_TYPED_PARTS + template):
+        template = _AS_TYPED_PARTS + template
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def _writes_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
+    messages = [{"role": role, "content": "\ue001"} for role in ("user", "assistant")]
+    try:
+        return "\ue001" in tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+    except TemplateSyntaxError as error:
+        raise DataError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+    except (TemplateError, TypeError):
+        return False
+
+
+def _pretrained_tokenizer(name: str) -> PreTrainedTokenizerFast:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(
+            f"tokenizer {name!r} cannot be loaded: {cause}\nGive 'bytes', a Hugging Face name or a folder."
+        ) from error
+    if not tokenizer.is_fast:
+        raise DataError(f"tokenizer {name!r} has no fast form (tokenizer.json), which is needed to find the answers.")
+    return tokenizer
+
+
+def template_of(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Return the tokenizer's template, or a plain one for a base model that has none."""
+    if tokenizer.chat_template:
+        return tokenizer.get_chat_template()
+    return _opening(tokenizer) + _FALLBACK_TEMPLATE
+
+
+def _opening(tokenizer: PreTrainedTokenizerFast) -> str:
+    return "{{ bos_token }}" if adds_bos(tokenizer) else ""
+
+
+def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Tell whether the model expects BOS before a text. Many tokenizers have one and never add it."""
+    return tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerFast:
+    # ByteLevel spells a printable byte as itself, and the others, in order, as the characters from U+0100 on.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocab, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|eos|>", "<|pad|>", "<|system|>", "<|user|>", "<|assistant|>", "<image>", "<audio>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|eos|>",
+        pad_token="<|pad|>",
+        extra_special_tokens={"image_token": "<image>", "audio_token": "<audio>"},
+        chat_template=_BYTES_TEMPLATE,
+    )

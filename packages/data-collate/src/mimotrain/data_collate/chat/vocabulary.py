@@ -1,0 +1,71 @@
+"""Tokenizes so that text from a record never becomes a special token."""
+
+import re
+import uuid
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Encoding, Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from ..modalities.encoder import MARKERS
+from ..settings import DataError
+from .tokenizer import adds_bos
+
+
+class Vocabulary:
+    """A private copy of a tokenizer, in which special tokens answer only to aliases that no record contains.
+
+    A conversation is still encoded as one string. Encoding the template's text and the record's apart would be
+    simpler, but would change the merges and prefix spaces from those that the model meets at inference.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        if tokenizer.eos_token_id is None:
+            raise DataError("the tokenizer has no EOS token to end answers and documents with. Set its eos_token.")
+        self.eos: str = tokenizer.eos_token
+        self.eos_id: int = tokenizer.eos_token_id
+        self.pad_id: int = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self.document_start: list[int] = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None  # It would trim spaces from the offsets that locate answers.
+        self._backend.encode_special_tokens = True
+
+        added = self._backend.get_added_tokens_decoder()
+        special = {token.content: token for token in added.values() if token.special}
+        self.special_pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+        # Features are placed by position, so a tokenizer with no token for a marker need not grow.
+        real_ids = dict.fromkeys(MARKERS.values(), self.pad_id)
+        real_ids |= {token.content: token_id for token_id, token in added.items() if token.special}
+        self._special_ids = {real_ids[text] for text in special} - {tokenizer.unk_token_id}
+        secret = uuid.uuid4().hex[:12]
+        self.aliases = {text: f"\ue000{secret}{number}\ue000" for number, text in enumerate(real_ids)}
+        self._backend.add_tokens([_renamed(special.get(text), alias) for text, alias in self.aliases.items()])
+        ids = {token.content: token_id for token_id, token in self._backend.get_added_tokens_decoder().items()}
+        self.alias_ids = {text: ids[alias] for text, alias in self.aliases.items()}
+        self._real_ids = np.arange(max(self.alias_ids.values()) + 1, dtype=np.int32)
+        self._real_ids[list(self.alias_ids.values())] = list(real_ids.values())
+
+    def activate(self, template_text: str) -> str:
+        """Turn the special tokens in trusted text into their aliases."""
+        return re.sub(self.special_pattern, lambda match: self.aliases[match[0]], template_text)
+
+    def encode(self, text: str) -> Encoding:
+        """Encode text. Aliases get ids of their own, which `real_ids` replaces."""
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def real_ids(self, encoding: Encoding) -> NDArray[np.int32]:
+        ids = encoding.ids
+        # A Unigram or word-level model can hold a special token as an ordinary piece, and match it without an alias.
+        if leaked := self._special_ids.intersection(ids):
+            raise DataError(f"this tokenizer cannot write {self._backend.id_to_token(min(leaked))!r} as plain text.")
+        return self._real_ids[ids]
+
+
+def _renamed(token: AddedToken | None, alias: str) -> AddedToken:
+    if token is None:
+        return AddedToken(alias, normalized=False)
+    return AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)

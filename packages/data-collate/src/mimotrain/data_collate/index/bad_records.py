@@ -1,0 +1,32 @@
+"""Decodes all of a corpus's media, to find the bad records that the index cannot."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
+
+from ..corpus import Corpus
+from ..modalities.decode import read_item, unreadable
+
+_SAMPLES_AT_ONCE = 256
+_MOST_THREADS = 8
+
+
+def survey(corpus: Corpus) -> Iterator[str | None]:
+    """Yield, for each sample in turn, its name and the cause if it is bad, and None if it is not."""
+
+    def verdict(sample_id: int) -> str | None:
+        if not any(counts[sample_id] for counts in corpus.index.placeholders.values()):
+            return corpus.index.bad.get(sample_id)
+        for item in corpus.sample(sample_id).media:
+            encoder = corpus.encoders[item.encoder]
+            try:
+                encoder.prepare(read_item(item, encoder, corpus.settings))
+            except Exception as error:  # Decoders raise many types for a damaged file.
+                return unreadable(corpus, sample_id, item, error)
+        return None
+
+    # Threads are enough, because the decoders release the interpreter's lock.
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        for ids in batched(range(len(corpus)), _SAMPLES_AT_ONCE):
+            yield from pool.map(verdict, ids)

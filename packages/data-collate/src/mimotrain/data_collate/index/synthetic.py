@@ -1,0 +1,51 @@
+"""Makes up samples for benchmarks. Their pictures are real JPEGs, so that decoding costs what it would."""
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from PIL import Image
+
+from ..modalities.encoder import MediaEncoder
+from ..modalities.files import MediaFile
+from ..modalities.placeholders import place_file
+from ..sample import MediaItem, Sample
+from ..settings import DataError, Synthetic
+
+_PICTURES = 16
+_PICTURE_SIZE = (640, 480)
+
+
+def synthetic_samples(
+    settings: Synthetic, seq_length: int, tokenizer_size: int, encoders: Mapping[str, MediaEncoder]
+) -> Iterator[Sample]:
+    # Unlike Generator, RandomState keeps its stream across NumPy's releases, and with it a resumed run's data.
+    random = np.random.RandomState(settings.seed)
+    mean, images = settings.mean_length or seq_length, settings.images_per_sample
+    per_image = sum(encoder.count(0) for encoder in encoders.values() if encoder.modality == "image")
+    shortest = math.ceil(images) * per_image + 1
+    if images and not per_image:
+        raise DataError("synthetic.images_per_sample is set, but the model has no image encoder.")
+    if not shortest <= mean <= seq_length:
+        raise DataError(
+            f"synthetic samples of {mean} tokens cannot be made: they need {shortest} for their images and one target, "
+            f"and data.seq_length is {seq_length}."
+        )
+    spread = min(mean // 2, seq_length - mean, mean - shortest)
+    pictures = [_picture(random, number) for number in range(_PICTURES if images else 0)]
+    for number in range(settings.count):
+        length = random.randint(mean - spread, mean + spread + 1)
+        media: list[MediaItem] = []
+        count = math.floor((number + 1) * images) - math.floor(number * images)
+        for place in range(count):
+            media += place_file(pictures[random.randint(_PICTURES)], "image", place * per_image, encoders)
+        targets = max(1, round((length - count * per_image) * settings.target_share))
+        tokens = random.randint(tokenizer_size, size=length + 1, dtype=np.int32)
+        yield Sample(tokens, np.arange(length) >= length - targets, tuple(media))
+
+
+def _picture(random: np.random.RandomState, number: int) -> MediaFile:
+    noise = Image.fromarray(random.randint(256, size=(48, 64, 3), dtype=np.uint8))
+    noise.resize(_PICTURE_SIZE).save(buffer := io.BytesIO(), "JPEG")
+    return MediaFile(f"synthetic picture {number}", buffer.getvalue())

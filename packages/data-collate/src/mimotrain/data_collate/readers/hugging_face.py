@@ -1,0 +1,50 @@
+"""Opens Hugging Face data sets. `datasets` takes seconds to import, so that waits until one is named."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..settings import DataError, Source
+from .json_records import Records
+from .tables import ROWS_AT_ONCE
+
+
+def saved_folder(source: Source) -> Path | None:
+    """Return the folder, if the source is one that `save_to_disk` wrote."""
+    folder = Path(str(source)).expanduser()
+    files = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
+    return folder if any(all(os.path.isfile(folder / name) for name in names) for names in files) else None
+
+
+def load_dataset(source: Source) -> Any:
+    import datasets
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    split, files = source.split or "train", source.data_files
+    try:
+        if not (folder := saved_folder(source)):
+            names = list(files) if isinstance(files, tuple) else files
+            # Files given without a split would all be called `train`.
+            by_split = {split.partition("[")[0]: names} if names else None
+            return datasets.load_dataset(source.dataset, source.subset, data_files=by_split, split=split)
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:  # Its builders and the hub's client raise many types.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise DataError(f"data set {source} cannot be loaded: {cause}") from error
+    if source.subset or files:
+        raise DataError(f"{folder} is a saved data set, which takes neither subset nor data_files.")
+    if not isinstance(saved, datasets.DatasetDict):
+        if source.split:
+            raise DataError(f"{folder} holds a single split. Remove split: {split}.")
+        return saved
+    if split not in saved:
+        raise DataError(f"{folder} has no split {split!r}. Set split to one of {', '.join(saved)}.")
+    return saved[split]
+
+
+def read_rows(dataset: Any) -> Records:
+    # As Arrow, so that media stay undecoded, and audio needs no FFmpeg.
+    rows = (row for table in dataset.with_format("arrow").iter(ROWS_AT_ONCE) for row in table.to_pylist())
+    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))

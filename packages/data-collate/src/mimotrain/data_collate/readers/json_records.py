@@ -1,0 +1,115 @@
+"""Splits JSON or JSON Lines into records, whichever the file's name says it is, without holding the file in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from ..settings import DataError
+from .text import read_chunks, read_lines, too_large
+
+type Records = Iterator[tuple[str, object]]
+"""Each record's position and value. The value of one that cannot be read, but spoils no other, is a DataError."""
+
+# Not strict: a tab typed inside a string has only one meaning.
+_DECODER = json.JSONDecoder(strict=False)
+_NOT_SPACE = re.compile(r"\S")
+# Comment lines, and the fence around text pasted from a chat. No JSON value starts like them.
+_REMARK = re.compile(r"\s*(#|//|```).*")
+
+
+def read_json(path: Path, limit: int) -> Records:
+    # Two lines are tried, because the first may be the broken one.
+    if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
+        return _lines(path, limit)
+    return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
+
+
+def parse_json(text: str) -> object:
+    """Return the value, or a DataError."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return DataError(_describe(error, error.colno))
+    except (RecursionError, ValueError) as error:
+        return DataError(f"invalid JSON: {error}.")
+
+
+def _lines(path: Path, limit: int) -> Records:
+    for number, line in enumerate(read_lines(path, limit), start=1):
+        if line.strip() and not _REMARK.match(line):
+            yield f"line {number}", DataError(too_large(limit)) if len(line) > limit else parse_json(line.rstrip(", "))
+
+
+class _Stream:
+    """One array, or several arrays or indented objects in a row."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self._path, self._limit, self._chunks = path, limit, read_chunks(path)
+        self._text, self._at = "", 0
+        self._lines_dropped = self._columns_dropped = 0
+
+    def values(self) -> Iterator[object]:
+        while first := self.peek():
+            if first != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            while self.peek() != "]":
+                yield self._value()
+                if self.peek() == ",":
+                    self._at += 1
+                elif self.peek() != "]":
+                    raise self._invalid(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
+            self._at += 1
+
+    def peek(self) -> str:
+        """Move to the next character outside spaces and remarks, and return it; or nothing, at the end."""
+        while True:
+            found = _NOT_SPACE.search(self._text, self._at)
+            self._at = found.start() if found else len(self._text)
+            if remark := _REMARK.match(self._text, self._at):
+                self._at = remark.end()
+            elif found or not self._read_more():
+                return found[0] if found else ""
+
+    def _value(self) -> object:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # An error far from the end of what has been read is not for want of more.
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if cut_off and len(self._text) - self._at > self._limit:
+                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)}") from None
+                if not (cut_off and self._read_more()):
+                    raise self._invalid(error) from error
+            except (RecursionError, ValueError) as error:
+                raise DataError(f"{self._place(self._at)}: invalid JSON: {error}.") from error
+            else:
+                size, self._at = end - self._at, end
+                return DataError(too_large(self._limit)) if size > self._limit else value
+
+    def _read_more(self) -> bool:
+        if not (chunk := next(self._chunks, "")):
+            return False
+        self._columns_dropped = self._column(self._at) - 1
+        self._lines_dropped += self._text.count("\n", 0, self._at)
+        self._text, self._at = self._text[self._at :] + chunk, 0
+        return True
+
+    def _column(self, at: int) -> int:
+        line_end = self._text.rfind("\n", 0, at)
+        return at - line_end + (self._columns_dropped if line_end < 0 else 0)
+
+    def _place(self, at: int) -> str:
+        return f"{self._path}, line {self._lines_dropped + self._text.count('\n', 0, at) + 1}"
+
+    def _invalid(self, error: json.JSONDecodeError) -> DataError:
+        return DataError(f"{self._place(error.pos)}: {_describe(error, self._column(error.pos))}")
+
+
+def _describe(error: json.JSONDecodeError, column: int) -> str:
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    return f"invalid JSON at column {column}, near {near!r}: {error.msg.removesuffix(' at')}."

@@ -1,0 +1,58 @@
+"""Megatron's .bin/.idx pairs, read in place through megatron-core."""
+
+import struct
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..settings import DataError
+
+_TOKENS_AT_ONCE = 1 << 24
+
+
+class TokenFile:
+    """All of a pair's documents as one run of tokens."""
+
+    def __init__(self, idx_path: str) -> None:
+        self._path = Path(idx_path)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return TokenFile, (str(self._path),)
+
+    def __getitem__(self, span: slice) -> NDArray[np.int32]:
+        return self._read(span.start, span.stop - span.start).astype(np.int32)
+
+    def check(self, tokenizer_size: int) -> int:
+        """Return the number of tokens. Raise DataError if the pair is damaged, or from a larger vocabulary."""
+        lengths, data = self._dataset.sequence_lengths, self._path.with_suffix(".bin")
+        count = int(lengths.sum(dtype=np.int64))
+        if (size := data.stat().st_size) != (expected := count * int(self._dataset.index.dtype_size)):
+            raise DataError(f"{data} has {size:,} bytes, but {self._path.name} describes {expected:,}.")
+        for start in range(0, count, _TOKENS_AT_ONCE):
+            tokens = self._read(start, min(_TOKENS_AT_ONCE, count - start))
+            if len(outside := np.flatnonzero((tokens < 0) | (tokens >= tokenizer_size))):
+                sequence = np.searchsorted(lengths.cumsum(dtype=np.int64), start + outside[0], side="right")
+                raise DataError(
+                    f"{data}, sequence {sequence + 1}: token id {tokens[outside[0]]} is not among the tokenizer's "
+                    f"{tokenizer_size:,}. Set tokenizer to the one that wrote this file."
+                )
+        return count
+
+    def _read(self, start: int, count: int) -> NDArray:
+        index = self._dataset.index
+        return self._dataset.bin_reader.read(index.dtype, count, start * int(index.dtype_size))
+
+    @cached_property
+    def _dataset(self) -> Any:
+        if not self._path.with_suffix(".bin").is_file():
+            raise DataError(f"{self._path} has no {self._path.stem}.bin beside it.")
+        with warnings.catch_warnings(action="ignore"):  # About absent kernels, which reading does not need.
+            from megatron.core.datasets.indexed_dataset import IndexedDataset
+        try:
+            return IndexedDataset(str(self._path.with_suffix("")))
+        except (AssertionError, OSError, ValueError, struct.error) as error:
+            raise DataError(f"{self._path} cannot be read as a Megatron index: {error}") from error

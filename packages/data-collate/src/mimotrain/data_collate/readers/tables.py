@@ -1,0 +1,78 @@
+"""Reads the rows of CSV and Parquet files as records."""
+
+import csv
+from collections.abc import Collection
+from itertools import islice, zip_longest
+from pathlib import Path
+
+from ..records.parser import column_key
+from ..settings import DataError
+from .json_records import Records
+from .text import read_lines, too_large
+
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 30
+ROWS_AT_ONCE = 256
+
+
+def read_csv(path: Path, known: Collection[str], limit: int) -> Records:
+    """The header is the line, and the separator the one, that gives the most `known` column names."""
+    csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
+    top = list(islice(read_lines(path, limit), _TITLE_LINES))
+    if not any(map(str.strip, top)):
+        return
+    skipped, separator = _find_header(top, known, path)
+    lines = (line + "\n" for line in islice(read_lines(path, limit), skipped, None))
+    # Strict, because a quote that is never closed would swallow the rows after it.
+    rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    header: list[str] = []
+    while True:
+        position = f"line {skipped + rows.line_num + 1}"
+        try:
+            cells = [cell.strip() for cell in next(rows)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            quoting = f'invalid CSV: {error}. Put a cell that has quotes inside "...", and double its own.'
+            raise DataError(f"{path}, {position}: {too_large(limit) if 'limit' in str(error) else quoting}") from error
+        if not header:
+            header = cells
+            keys = list(map(column_key, header))
+            if repeated := [key for key in keys if key in known and keys.count(key) > 1]:
+                raise DataError(f"{path}, {position}: two columns are named {repeated[0]!r}. Rename one.")
+        elif any(cells[len(header) :]):
+            cause = f"it has {len(cells)} cells, but the header has {len(header)}. Quote cells that hold {separator!r}."
+            yield position, DataError(cause)
+        elif any(cells) and cells not in (header, ["```"]):
+            yield position, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
+
+
+def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[int, str]:
+    def matches(choice: tuple[int, str]) -> int:
+        cells = next(csv.reader([lines[choice[0]][:10_000]], delimiter=choice[1], skipinitialspace=True), [])
+        return len({column_key(cell) for cell in cells}.intersection(known))
+
+    separators = "\t" + _SEPARATORS if ".tsv" in path.name.lower() else _SEPARATORS
+    choices = [(number, separator) for number in range(len(lines)) for separator in separators]
+    if matches(best := max(choices, key=matches)):
+        return best
+    first = next(number for number, line in enumerate(lines) if line.strip())
+    if not known:
+        return first, max(separators, key=lines[first].count)
+    raise DataError(
+        f"{path}: no header names any of the columns {', '.join(sorted(known))}. It starts with {lines[first]!r:.200}. "
+        "Add a header, or give its names in data.columns, as in {image: photo, text: alt}."
+    )
+
+
+def read_parquet(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            rows = (row for batch in file.iter_batches(ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"row {number}", row
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise DataError(f"{path} cannot be read as Parquet: {error}") from error

@@ -1,0 +1,62 @@
+"""Reads a text file piece by piece, however it was saved."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..settings import DataError
+
+_CHUNK = 1 << 20
+_FORMS = "Data is JSON, JSON Lines, CSV, Parquet, WebDataset .tar, Megatron .bin with its .idx, or plain text."
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a BOM, gzipped or not. Every line ends in a line feed."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+            file.seek(0)
+            text = io.TextIOWrapper(file, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
+            line = 1
+            while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
+                _check(chunk, path, line)
+                line += chunk.count("\n")
+                # Files joined with `cat` keep a BOM each.
+                yield chunk.replace("\n\ufeff", "\n").removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise DataError(f"{path} is a binary file, or damaged {encoding.upper()}. {_FORMS}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def read_lines(path: Path, limit: int) -> Iterator[str]:
+    """Yield lines without their ends. One that is over `limit` is cut, but stays over it."""
+    rest = ""
+    for chunk in read_chunks(path):
+        # Not splitlines(), which also breaks at separators that JSON allows inside strings.
+        lines = chunk.split("\n")
+        lines[0] = rest + lines[0] if len(rest) <= limit else rest
+        rest = lines.pop()
+        yield from lines
+    if rest:
+        yield rest
+
+
+def too_large(limit: int) -> str:
+    return f"it has more than data.max_record_characters ({limit:,}). Split it, or raise the limit."
+
+
+def _check(chunk: str, path: Path, line: int) -> None:
+    undecoded = None if chunk.isascii() else _UNDECODED.search(chunk)
+    # Scraped text holds a stray NUL now and then; binary files are full of them.
+    if chunk.count("\0") > (0 if undecoded else 1 + len(chunk) // 100):
+        raise DataError(f"{path} is a binary file. {_FORMS}")
+    if undecoded:
+        line += chunk.count("\n", 0, undecoded.start())
+        byte = ord(undecoded[0]) & 0xFF
+        raise DataError(f"{path}, line {line}: byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8.")

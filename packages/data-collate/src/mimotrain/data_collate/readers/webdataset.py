@@ -1,0 +1,96 @@
+"""Reads WebDataset shards: tar files in which neighbours that share a name up to its first dot make a record."""
+
+import json
+import tarfile
+import zlib
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ..modalities.encoder import MARKERS
+from ..modalities.files import MediaFile, Span, modality_of
+from ..settings import DataError
+from .json_records import Records, parse_json
+from .text import too_large
+
+_TEXT = {"txt": "text", "text": "text", "caption": "caption", "cls": "cls", "json": "json"}
+_HALVES_REMEMBERED = 100_000
+_VIDEO = ("mp4", "webm", "mkv", "mov", "avi")
+
+
+def read_shard(path: Path, limit: int) -> Records:
+    try:
+        with tarfile.open(path) as archive:
+            halves: dict[str, bool] = {}
+            for key, members in groupby(_members(archive), key=lambda member: _split(member.name)[0]):
+                try:
+                    record = _record(archive, members, path, limit)
+                except DataError as error:
+                    yield f"sample {key}", error
+                    continue
+                # Plain `tar` packs a folder in no order. The captions would then train as documents.
+                kinds = {name in MARKERS and _is_member(value) for name, value in record.items()}
+                if len(kinds) == 1 and halves.setdefault(key, True in kinds) not in kinds:
+                    raise DataError(f"{path}: the files of sample {key} lie apart. Pack it with `tar --sort=name`.")
+                if len(halves) > _HALVES_REMEMBERED:
+                    halves.clear()
+                yield f"sample {key}", record
+            # tarfile takes a header that is missing or damaged for the end.
+            archive.fileobj.seek(archive.offset)
+            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset}")
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise DataError(f"{path} cannot be read as a tar file: {cause}.") from error
+
+
+def _is_member(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(each, MediaFile) for each in value)
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := archive.next():
+        vars(archive)["members"].clear()  # It would keep every header.
+        if member.isfile() and not member.name.rpartition("/")[2].startswith("."):
+            yield member
+
+
+def _split(name: str) -> tuple[str, str]:
+    folder, slash, base = name.rpartition("/")
+    stem, _, extension = base.partition(".")
+    return folder + slash + stem, extension.lower()
+
+
+def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    media: dict[str, list[MediaFile]] = {}
+    video: dict[str, object] = {}
+    compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
+    for member in members:
+        extension = _split(member.name)[1]
+        if modality := modality_of(member.name):
+            span = Span(str(path.absolute()), member.offset_data, member.size)
+            content = archive.extractfile(member).read() if compressed else span
+            media.setdefault(modality, []).append(MediaFile(f"{path}/{member.name}", content))
+        elif extension.rpartition(".")[2] in _VIDEO:
+            video = {"video": member.name}
+        elif extension.rpartition(".")[2] in _TEXT:
+            if member.size > 4 * limit:
+                raise DataError(too_large(limit))
+            text = _decode(archive.extractfile(member).read(), member.name)
+            if extension != "json":
+                fields[_TEXT.get(extension, extension)] = text.strip()
+            elif isinstance(value := parse_json(text), DataError):
+                raise DataError(f"{member.name}: {value}")
+            else:
+                fields = (value if isinstance(value, dict) else {"conversations": value}) | fields
+    # The .txt member is the caption, whatever the metadata beside it calls one.
+    return fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+
+
+def _decode(content: bytes, name: str) -> str:
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{name} is not UTF-8 at byte {error.start}.") from error

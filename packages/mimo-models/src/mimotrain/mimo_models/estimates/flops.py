@@ -1,0 +1,80 @@
+"""Counts the floating-point operations that a model needs, from its settings. Imports no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..settings import EncoderSettings, LanguageSettings, ModelSettings, TransformerSettings
+
+
+@dataclass(frozen=True)
+class Flops:
+    """The matrix products of a forward pass, or of forward and backward together."""
+
+    per_token: float
+    per_pair: float
+    """For each pair of a token and one that it attends to."""
+    per_target: float
+    tower: Mapping[str, float]
+    """By encoder, for one item."""
+    projector: Mapping[str, float]
+    """By encoder, for one placeholder."""
+
+    def encoder(self, name: str, items: Sequence[int]) -> float:
+        """For items of these placeholder counts."""
+        return len(items) * self.tower[name] + sum(items) * self.projector[name]
+
+    def language(self, length: int, targets: int) -> float:
+        """For one sample."""
+        return length * self.per_token + length * (length + 1) / 2 * self.per_pair + targets * self.per_target
+
+
+def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
+    language, width = model.language, model.language.hidden_size
+    return Flops(
+        per_token=2 * language.num_layers * matrix_weights(language, active=True),
+        per_pair=_per_pair(language) * language.num_layers,
+        per_target=2 * width * vocab_size,
+        tower={name: _tower(encoder) for name, encoder in model.encoders.items()},
+        projector={name: 2 * projector_weights(encoder, width) for name, encoder in model.encoders.items()},
+    )
+
+
+def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
+    """A product is repeated once for its input's gradient and once for its weight's, where each is needed."""
+    forward, passes = _forward_flops(model, vocab_size), 2 if model.language.frozen else 3
+    encoders = model.encoders.items()
+    return Flops(
+        per_token=passes * forward.per_token,
+        per_pair=3 * forward.per_pair,
+        per_target=passes * forward.per_target,
+        tower={name: forward.tower[name] * (1 if e.frozen else 3) for name, e in encoders},
+        projector={name: forward.projector[name] * (3 - e.projector.frozen * (1 + e.frozen)) for name, e in encoders},
+    )
+
+
+def matrix_weights(settings: TransformerSettings, active: bool = False) -> int:
+    """In one block. With `active`, only the experts that a token visits."""
+    width = settings.hidden_size
+    attention = 2 * width * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
+    if not isinstance(settings, LanguageSettings):
+        return attention + 2 * width * settings.ffn_size
+    experts = settings.num_experts or 0
+    mlps = (settings.moe_router_topk if active else experts) if experts else 1
+    return attention + mlps * 3 * width * settings.ffn_size + experts * width
+
+
+def projector_weights(encoder: EncoderSettings, width: int) -> int:
+    return width * (encoder.hidden_size + width * (encoder.projector.type == "mlp"))
+
+
+def _per_pair(settings: TransformerSettings) -> int:
+    return 4 * settings.num_attention_heads * settings.head_size
+
+
+def _tower(encoder: EncoderSettings) -> int:
+    tokens, width = encoder.positions, encoder.hidden_size
+    if encoder.modality == "audio":
+        stem = tokens * width * 3 * (2 * encoder.num_mel_bins + width)
+    else:
+        stem = encoder.patches * width * 3 * encoder.patch_size**2
+    return 2 * stem + encoder.used_layers * tokens * (2 * matrix_weights(encoder) + tokens * _per_pair(encoder))

@@ -1,0 +1,195 @@
+"""The language model: megatron-core's `HybridModel`, fed packed rows."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    scatter_to_sequence_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from ..description import ModelDescription, layers_by_stage
+from ..layers.attention.context_parallel import own_part
+from ..layers.attention.rotary import rotation_table
+from ..layers.linear import Embedding
+from ..layers.norms import Norm
+from ..layers.output_layer import OutputLayer, Targets
+from ..layers.specs import BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+from ..settings import LanguageSettings
+
+
+class LanguageModel(HybridModel):
+    """One pipeline stage of a Llama-style model."""
+
+    def __init__(
+        self, description: ModelDescription, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
+    ) -> None:
+        settings = description.settings.language
+        stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
+        block = "*E" if settings.num_experts else "*-"
+        attention = attention_parts(description.seq_length, settings.architecture == "qwen3", options.kernels.linears)
+        layers = HybridStackSubmodules(
+            attention_layer=layer_spec(**attention),
+            mlp_layer=layer_spec(**mlp_parts(linears=options.kernels.linears)),
+            moe_layer=layer_spec(**mlp_parts(experts=True)),
+            final_norm=Norm,
+        )
+        super().__init__(
+            _config(settings, groups, options),
+            ModuleSpec(HybridStack, submodules=layers),
+            vocab_size=description.padded_vocab_size(groups.tp.size()),
+            max_sequence_length=description.seq_length,
+            hybrid_layer_pattern="|".join(block * count for count in layers_by_stage(settings.num_layers, stages)),
+            pre_process=stage == 0,
+            post_process=stage == stages - 1,
+            share_embeddings_and_output_weights=description.tied_embeddings,
+            scatter_embedding_sequence_parallel=False,
+            pg_collection=groups,
+            vp_stage=chunk if options.chunks > 1 else None,
+        )
+        if self.post_process:
+            OutputLayer.take_over(self.output_layer, description.vocab_size)
+        self.settings = settings
+        self.real_vocab_size = description.vocab_size
+        if self.pre_process:
+            self.embedding.word_embeddings.__class__ = Embedding
+            self.embedding.embedding_dropout = torch.nn.Identity()  # Llama has none.
+        # Not a buffer, so that it stays fp32 when the model is cast.
+        self.frequencies = _frequencies(settings)
+        self.first_choices: Tensor | None = None
+        """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
+        self.summed_loss = False
+        """Set this to promise that the loss is the sum of the returned losses times `loss_mask`, and nothing else.
+
+        The output layer then takes its gradients in the forward pass, and computes no product twice.
+        """
+        self.requires_grad_(not settings.frozen)
+
+    def block_of(self, layer: int) -> int:
+        """The block of the whole model that this stage's `layer` is half of."""
+        return (self.decoder.layers[layer].layer_number - 1) // 2
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        cu_seqlens: Tensor,
+        labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        media: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> Tensor:
+        """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
+
+        `media` holds pairs of positions in the row and the features that go there. Arguments and results are whole
+        rows under every layout. A stage before the last returns its share of the hidden states.
+        `loss_mask` may be on the host, which saves waiting for the device.
+        """
+        self.first_choices = None
+        tp, cp = self.pg_collection.tp, self.pg_collection.cp
+        hidden = None
+        if self.pre_process:
+            hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
+            for positions, features in media:
+                hidden = hidden.index_copy(0, positions, features.unsqueeze(1))
+            hidden = own_part(hidden, cp)
+            if self.config.expert_model_parallel_size > 1 and torch.is_grad_enabled():
+                # Frozen, and without media, this rank would skip a backward pass whose exchanges its peers enter.
+                hidden.requires_grad_()
+            if self.config.sequence_parallel:
+                hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
+
+        self.frequencies = self.frequencies.to(position_ids.device)
+        table = rotation_table(own_part(position_ids[0], cp), self.frequencies, self.config.params_dtype)
+        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
+        return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
+
+    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = ()) -> int:
+        """The likeliest token after one sample's `tokens`, [1, T], on a model that is not split."""
+        length = tokens.size(1)
+        positions = torch.arange(length, device=tokens.device).unsqueeze(0)
+        self.eval()(tokens, positions, torch.tensor([0, length]), tokens, positions == length - 1, media)
+        assert self.first_choices is not None
+        return int(self.first_choices[0, -1])
+
+    def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
+        cp = self.pg_collection.cp
+        weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        places = own_part(torch.arange(length, device=hidden.device), cp)
+
+        def in_row(values: Tensor) -> Tensor:
+            row = values.new_zeros(length, *values.shape[1:]).index_copy_(0, places, values)
+            # Each rank fills in its own tokens, and gets the gradient of those alone.
+            row = reduce_from_tensor_model_parallel_region(row, group=cp)
+            return row.unsqueeze(0).clone()  # A forward step could not edit a view in place.
+
+        if labels is None:
+            logits, _ = self.output_layer(hidden, weight, runtime_gather_output=True)
+            return in_row(logits[:, : self.real_vocab_size].float())
+        weights = None
+        if loss_mask is not None:
+            mask = own_part(loss_mask[0], cp)
+            rows = mask.nonzero().squeeze(1)
+            if self.summed_loss:
+                weights = mask[rows].to(hidden.device, torch.float32, non_blocking=True)
+            if len(rows) < len(mask):
+                rows = rows.to(hidden.device, non_blocking=True)
+                hidden, places = hidden.index_select(0, rows), places[rows]
+        losses, choices = self.output_layer(hidden, weight, Targets(labels[0, places], not self.training, weights))
+        self.first_choices = None if choices is None else in_row(choices)
+        return in_row(losses)
+
+
+def _frequencies(settings: LanguageSettings) -> Tensor:
+    if settings.rope_scaling:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        from ..huggingface.writing import language_config
+
+        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](language_config(settings))[0]
+    return 1 / settings.rotary_base ** (torch.arange(0, settings.head_size, 2) / settings.head_size)
+
+
+def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions) -> TransformerConfig:
+    experts = {
+        "num_moe_experts": settings.num_experts,
+        "moe_ffn_hidden_size": settings.ffn_size,
+        "moe_router_topk": settings.moe_router_topk,
+        # A softmax over a single chosen expert would give the router no gradient.
+        "moe_router_pre_softmax": settings.moe_router_topk == 1,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "aux_loss" if settings.moe_aux_loss_coeff else "none",
+        "moe_aux_loss_coeff": settings.moe_aux_loss_coeff,
+        "moe_grouped_gemm": False,
+    }
+    return transformer_config(
+        settings,
+        groups,
+        options,
+        num_layers=2 * settings.num_layers,  # HybridModel counts attention and MLP as a layer each.
+        is_hybrid_model=True,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=settings.architecture == "qwen2",
+        qk_layernorm=settings.architecture == "qwen3",
+        pipeline_model_parallel_size=groups.pp.size(),
+        virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
+        context_parallel_size=groups.cp.size(),
+        linear_cp_layout="zigzag",
+        expert_model_parallel_size=groups.ep.size(),
+        sequence_parallel=options.sequence_parallel,
+        **(experts if settings.num_experts else {}),
+    )

@@ -1,0 +1,117 @@
+"""Lets megatron-core, which names CUDA directly, run its own code on the CPU.
+
+Only megatron-core is affected: its modules get another `torch`, and three tensor methods answer it differently.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from . import view as cpu_view
+
+_PREFIX = "megatron.core"
+_NAMES_IN_MODULES: dict[str, dict[str, object]] = {
+    "tensor_parallel.random": {
+        "_get_cuda_rng_state": cpu_view.get_rng_state,
+        "_set_cuda_rng_state": cpu_view.set_rng_state,
+    },
+    "distributed.torch_fully_sharded_data_parallel": {"DeviceMesh": cpu_view.CpuDeviceMesh},
+    # Where Transformer Engine is installed, these take its code without being asked, and that needs a GPU.
+    "extensions.transformer_engine": {"te_general_gemm": None},
+    "optimizer": {"USING_PYTORCH_OPTIMIZER": True},
+    "tensor_parallel.layers": {"HAVE_TE": False},
+    "transformer.attention": {"SplitAlongDim": None},
+    "transformer.moe.moe_utils": {"te_general_gemm": None},
+    "transformer.transformer_block": {"get_cpu_offload_context": None},
+}
+
+
+@functools.cache
+def install_cpu_layer() -> None:
+    """Adapts the megatron-core modules that are loaded, and those that load later."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_PREFIX):
+            _adapt(module)
+    sys.meta_path.insert(0, _AdaptingFinder())
+
+    tensor_type = torch.Tensor.type
+
+    def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The optimizers recognise dtypes by names such as 'torch.cuda.FloatTensor'.
+        result = tensor_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    _answer_megatron("type", cuda_type)
+    _answer_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
+    _answer_megatron("record_stream", lambda tensor, stream: None)
+    warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module=_PREFIX)
+    # The one generator serves as both, so this warning would follow every dropout.
+    logging.getLogger(f"{_PREFIX}.tensor_parallel.random").addFilter(
+        lambda record: not record.getMessage().startswith("CPU RNG state changed")
+    )
+
+
+def _answer_megatron(method: str, answer: Callable[..., Any]) -> None:
+    original = getattr(torch.Tensor, method)
+
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return (answer if caller.startswith(_PREFIX) else original)(*args, **kwargs)
+
+    setattr(torch.Tensor, method, dispatch)
+
+
+def _adapt(module: ModuleType) -> None:
+    names = vars(module)
+    for name, value in list(names.items()):
+        if value is torch:
+            names[name] = cpu_view.torch_view
+        elif value is torch.distributed:
+            names[name] = cpu_view.dist_view
+        elif type(value) is FunctionType:
+            names[name] = _uncompiled(value)
+        elif issubclass(type(value), type) and value.__module__ == module.__name__:
+            _uncompile_methods(value)
+    names.update(_NAMES_IN_MODULES.get(module.__name__.removeprefix(f"{_PREFIX}."), {}))
+
+
+def _uncompiled(function: Any) -> Any:
+    """megatron-core compiles its small functions, which on a CPU needs a C++ compiler and saves nothing."""
+    if getattr(function, "_torchdynamo_disable", False):
+        return function
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def _uncompile_methods(owner: type) -> None:
+    for name, member in list(vars(owner).items()):
+        static = type(member) is staticmethod
+        function = member.__func__ if static else member
+        if type(function) is FunctionType and (plain := _uncompiled(function)) is not function:
+            setattr(owner, name, staticmethod(plain) if static else plain)
+
+
+class _AdaptingLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _adapt(module)
+
+
+class _AdaptingFinder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not fullname.startswith(_PREFIX):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path)
+        if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _AdaptingLoader(fullname, spec.origin)
+        return spec

@@ -1,0 +1,44 @@
+"""Runs an encoder on one round's items."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.enums import ModelType
+from torch import Tensor
+
+from ..data_parallel.wrappers import ParallelModule
+
+
+class EncoderStage(torch.nn.Module):
+    """One pipeline stage of an encoder. Its output has no rows when there are no items."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, module: ParallelModule, device: torch.device) -> None:
+        super().__init__()
+        self.config = module.unwrapped[0].config
+        self._module, self._device = module, device
+        self._hidden: Tensor | None = None
+
+    def set_input_tensor(self, received: list[dict[str, Any]]) -> None:
+        self._hidden = only_tensor(next(iter(received[0].values()), None))
+
+    def forward(self, media: Mapping[str, Any]) -> Tensor:
+        """`media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host."""
+        wrapped, encoder = self._module.chunks[0], self._module.unwrapped[0]
+        hidden, self._hidden = self._hidden, None
+        if lengths := media["lengths"].tolist():
+            return wrapped(media["inputs"] if hidden is None else hidden, lengths)
+        if self._module.sharded:
+            # The other replicas gather the weights, so this one runs too. None of its rows is used.
+            return wrapped(encoder.blank_inputs(), [1])[:0]
+        # Stages pass on a token of no meaning, which keeps their sends and receives paired.
+        if hidden is None:
+            hidden = torch.zeros(1, 1, 2, dtype=self.config.params_dtype, device=self._device)
+        return hidden.flatten()[:0].view(0, encoder.width) if encoder.post_process else hidden.clone()
+
+
+def only_tensor(received: Any) -> Tensor | None:
+    """megatron-core's communicators give a tensor or a list of one, depending on the call."""
+    return received[0] if isinstance(received, list) else received

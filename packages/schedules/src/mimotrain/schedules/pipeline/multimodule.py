@@ -1,0 +1,53 @@
+"""megatron-core's multi-module pipeline, over our links."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.pipeline_parallel.multimodule_communicator import MultiModulePipelineCommunicator, RankModuleInfo
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer import TransformerConfig
+
+from ..bridge.communicator import BridgeCommunicator
+
+
+class Communicator(MultiModulePipelineCommunicator):
+    """For a rank of the module `name`, in a job where the encoders of `links` have ranks of their own."""
+
+    def __init__(
+        self,
+        name: str,
+        pp: dist.ProcessGroup,
+        config: TransformerConfig,
+        links: Mapping[str, BridgeCommunicator],
+        later_stages: int,
+        frozen_stages: bool,
+    ) -> None:
+        """`later_stages` follow this module's. With `frozen_stages`, no gradient goes to its earlier stages."""
+        self._name, self._later_stages = name, later_stages
+        p2p = (_ForwardOnly if frozen_stages else P2PCommunicator)(pp, config)
+        sends, receives = ([], list(links.values())) if name == "language" else ([links[name]], [])
+        self._info = RankModuleInfo(pp.rank(), pp.size(), p2p, sends, receives)
+        super().__init__({}, {"language": [], **{encoder: ["language"] for encoder in links}}, config)
+
+    def _build_rank_module_info_map(self) -> None:
+        self.rank_module_map[self._name] = self._info
+
+    has_receiver_derived_bridge_shapes = False
+
+    # The schedule needs only the number of stages after this one, so each path is counted from this module on.
+    @property
+    def total_stages(self) -> int:
+        return self._info.pp_size + self._later_stages
+
+    @property
+    def current_stage(self) -> int:
+        return self._info.pp_rank
+
+
+class _ForwardOnly(P2PCommunicator):
+    def send_backward(self, grad: Any, is_first_stage: bool) -> None:
+        pass
+
+    def send_backward_recv_forward(self, grad: Any, tensor_shapes: Any, is_first_stage: bool) -> Any:
+        return self.recv_forward(tensor_shapes, is_first_stage)

@@ -1,0 +1,65 @@
+"""Chooses and calls the megatron-core schedule for the module that this rank runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.process_groups_config import MultiModuleProcessGroupCollection
+
+from ..bridge.communicator import BridgeCommunicator
+from ..data_parallel.wrappers import ParallelModule
+from .interleaving import InterleavedCommunicator
+from .multimodule import Communicator
+
+
+class Pipeline:
+    def __init__(
+        self,
+        name: str,
+        module: ParallelModule,
+        stages: list[Any],
+        links: Mapping[str, BridgeCommunicator],
+        later_stages: int,
+        timers: Any,
+        device: torch.device,
+    ) -> None:
+        """`links` are those of encoders with ranks of their own. `later_stages` follow this module's."""
+        self._name, self._stages, self._multimodule = name, stages, bool(links)
+        groups, config = module.groups, stages[0].config
+        no_sync = [chunk.no_sync for chunk in module.chunks]
+        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        config.timers = timers
+        # NCCL wants every rank of a group in its first operation, and a send involves two.
+        dist.all_reduce(torch.zeros(1, device=device), group=groups.pp)
+        self._last = name == "language" and groups.pp.rank() == groups.pp.size() - 1
+        if links:
+            frozen = name != "language" and module.unwrapped[0].settings.frozen
+            self._communicator = Communicator(name, groups.pp, config, links, later_stages, frozen)
+            self._groups = MultiModuleProcessGroupCollection({name: groups}, name if name == "language" else None)
+        else:
+            kind = InterleavedCommunicator if len(stages) > 1 else P2PCommunicator
+            self._communicator, self._groups = kind(groups.pp, config), groups
+        chunks = len(stages) if len(stages) > 1 else None
+        self._schedule = get_forward_backward_func(groups.pp.size(), chunks, self._groups)
+
+    def run(self, step: Callable[[Iterator[Any], Any], Any], batches: Sequence[Any], backward: bool) -> None:
+        def by_module(batches: Iterator[Any], stage: Any) -> Any:
+            output, loss_function = step(batches, stage)
+            return {self._name: output}, loss_function
+
+        if len(self._stages) > 1:
+            self._communicator.begin(len(batches), len(self._stages), backward)
+        self._schedule(
+            forward_step_func=by_module if self._multimodule and not self._last else step,
+            data_iterator=[iter(batches) for _ in self._stages],
+            model=self._stages,
+            num_microbatches=len(batches),
+            seq_length=1,  # Rows vary in length, so stages send their shapes.
+            micro_batch_size=1,
+            forward_only=not backward,
+            p2p_communicator=self._communicator,
+            pg_collection=self._groups,
+        )

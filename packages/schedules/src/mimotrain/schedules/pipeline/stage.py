@@ -1,0 +1,58 @@
+"""The model that a forward step is given."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from megatron.core.enums import ModelType
+from torch import Tensor
+
+from .encoder_stage import only_tensor
+
+type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
+"""Gives an encoder's features for its entry in `modality_inputs`, or None if there are none."""
+
+
+class Stage(torch.nn.Module):
+    """One pipeline stage of the language model, with the way to each encoder's features.
+
+    Call it with a micro-batch: `model(**batch)`.
+    """
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, wrapped: Any, unwrapped: Any, sources: Mapping[str, FeatureSource]) -> None:
+        super().__init__()
+        self.module = wrapped
+        self.config = unwrapped.config
+        self.vp_stage = unwrapped.vp_stage
+        self.language_model = unwrapped
+        self.takes_media = bool(sources) and unwrapped.pre_process
+        self._sources = sources if self.takes_media else {}
+
+    def set_input_tensor(self, received: list[Any]) -> None:
+        # The multi-module pipeline gives a tensor per module.
+        hidden = only_tensor(received[0].get("language")) if isinstance(received[0], dict) else received[0]
+        self.language_model.set_input_tensor(hidden)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        cu_seqlens: Tensor,
+        labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        modality_inputs: Mapping[str, Mapping[str, Any]] | None = None,
+        sample_ids: Tensor | None = None,
+    ) -> Tensor:
+        """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
+
+        Both are whole under every layout. A stage before the last returns hidden states for the next one.
+        """
+        media = []
+        for name, source in self._sources.items():
+            if modality_inputs is None:
+                raise TypeError(f"the model has an encoder, {name}, so it needs the micro-batch's modality_inputs")
+            if (features := source(modality_inputs[name])) is not None:
+                media.append((modality_inputs[name]["positions"].to(features.device, non_blocking=True), features))
+        return self.module(input_ids, position_ids, cu_seqlens, labels, loss_mask, media)
