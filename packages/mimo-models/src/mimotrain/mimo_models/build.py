@@ -6,17 +6,18 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .description import ModelDescription
-from .huggingface.weights import pretrained_weights
 from .layers.fusion import Fusion
-from .layers.specs import BuildOptions
 from .modules.encoder import Encoder
 from .modules.language import LanguageModel
+from .modules.specs import BuildOptions
+from .parameters.filling import WeightSource, fill
+from .parameters.initial import initial_weights
 from .parameters.pieces import pieces_of
-from .parameters.weights import WeightSource, fill, initial_weights
+from .parameters.pretrained import pretrained_weights
 
 
 def starting_weights(description: ModelDescription, name: str, seed: int = 0) -> WeightSource:
-    """The weights that the description gives the module `name`: pretrained ones, or else ones drawn from `seed`."""
+    """Returns the weights that the module `name` starts from: pretrained ones, or else ones drawn from `seed`."""
     settings = description.settings.module(name)
     initial = initial_weights(settings, seed)
     return pretrained_weights(name, settings, initial) if settings.from_pretrained else initial
@@ -31,7 +32,7 @@ def build_module(
     options: BuildOptions = BuildOptions(),  # noqa: B008
     weights: WeightSource | None = None,
 ) -> list[Any]:
-    """This rank's chunks of the module `name` ("language", or an encoder's), with `weights` or its starting ones.
+    """Returns this rank's chunks of the module `name` ("language", or an encoder's), with `weights` or its own.
 
     Each chunk's `pieces` says, for each of its parameters, which parts of which logical parameters it holds.
     """

@@ -6,9 +6,6 @@ from typing import Self
 
 from .settings import ModelError, ModelSettings
 
-LOGITS_AT_ONCE = 2**26
-"""The most that a rank holds while it computes the loss, or a quarter of that most where the loss is compiled."""
-
 
 @dataclass(frozen=True)
 class ModelDescription:
@@ -45,6 +42,9 @@ class ModelDescription:
 
 
 def layers_by_stage(layers: int, stages: int) -> list[int]:
-    """Spare layers go to the middle first, since the first stage also embeds and the last computes the loss."""
+    """Returns each stage's number of layers.
+
+    Spare layers go to the middle first, since the first stage also embeds and the last computes the loss.
+    """
     spare = [*range(1, stages - 1), 0][: layers % stages]
     return [layers // stages + (stage in spare) for stage in range(stages)]

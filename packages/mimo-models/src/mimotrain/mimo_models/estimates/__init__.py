@@ -1,0 +1,1 @@
+"""FLOPs, parameters and memory, counted from the settings. Nothing here imports torch."""

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..settings import EncoderSettings, LanguageSettings, ModelSettings, TransformerSettings
+from ..families.base.settings import TransformerSettings
+from ..settings import EncoderSettings, LanguageSettings, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class Flops:
     """By encoder, for one placeholder."""
 
     def encoder(self, name: str, items: Sequence[int]) -> float:
-        """For items of these placeholder counts."""
+        """Returns an encoder's FLOPs for items with these numbers of placeholders."""
         return len(items) * self.tower[name] + sum(items) * self.projector[name]
 
     def language(self, length: int, targets: int) -> float:
-        """For one sample."""
+        """Returns the language model's FLOPs for one sample."""
         return length * self.per_token + length * (length + 1) / 2 * self.per_pair + targets * self.per_target
 
 
@@ -40,7 +41,7 @@ def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
 
 
 def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
-    """A product is repeated once for its input's gradient and once for its weight's, where each is needed."""
+    """Returns the FLOPs of training, which repeats a product for each of its two gradients that is needed."""
     forward, passes = _forward_flops(model, vocab_size), 2 if model.language.frozen else 3
     encoders = model.encoders.items()
     return Flops(
@@ -53,7 +54,7 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
 
 
 def matrix_weights(settings: TransformerSettings, active: bool = False) -> int:
-    """In one block. With `active`, only the experts that a token visits."""
+    """Returns the weights in one block's matrices. With `active`, only the experts that a token visits count."""
     width = settings.hidden_size
     attention = 2 * width * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
     if not isinstance(settings, LanguageSettings):
@@ -72,9 +73,6 @@ def _per_pair(settings: TransformerSettings) -> int:
 
 
 def _tower(encoder: EncoderSettings) -> int:
-    tokens, width = encoder.positions, encoder.hidden_size
-    if encoder.modality == "audio":
-        stem = tokens * width * 3 * (2 * encoder.num_mel_bins + width)
-    else:
-        stem = encoder.patches * width * 3 * encoder.patch_size**2
-    return 2 * stem + encoder.used_layers * tokens * (2 * matrix_weights(encoder) + tokens * _per_pair(encoder))
+    tokens = encoder.positions
+    block = tokens * (2 * matrix_weights(encoder) + tokens * _per_pair(encoder))
+    return encoder.family.stem_flops() + encoder.used_layers * block

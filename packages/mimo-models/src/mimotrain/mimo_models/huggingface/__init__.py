@@ -1,1 +1,1 @@
-"""Hugging Face models, in and out."""
+"""Hugging Face models' files, and the names of the weights in them."""

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ..settings import ModelError
+from ..errors import ModelError
 
 
 def find_file(source: str, name: str) -> Path | None:
-    """The model's file called `name`, downloaded if need be, or None if it has none."""
+    """Returns the model's file called `name`, downloaded if need be, or None if it has none."""
     from transformers.utils import cached_file
 
     if Path(source).is_dir():
@@ -20,7 +20,7 @@ def find_file(source: str, name: str) -> Path | None:
 
 
 def read_config(source: str) -> Any:
-    """Through transformers, because a config.json leaves out the values that are its class's defaults."""
+    """Returns the model's config as transformers reads it: a config.json leaves out its class's defaults."""
     import transformers
 
     if not find_file(source, "config.json"):

@@ -24,8 +24,10 @@ _PROBE_LENGTH = 256
 
 @dataclass(frozen=True)
 class Kernels:
+    """The choice of kernels for a model's layers."""
+
     transformer_engine: bool = False
-    """For the linear layers of a dense language model. They name their parameters as megatron-core's own do."""
+    """Whether a dense language model takes Transformer Engine's linear layers."""
     compile: bool = False
     """Whether torch.compile fuses the elementwise work of every module, and of the loss."""
 
@@ -35,7 +37,7 @@ class Kernels:
 
     @staticmethod
     def compiles_by_default(device: torch.device) -> bool:
-        """On a GPU that Triton supports, given the C compiler and the headers with which it builds its launchers."""
+        """Tells whether this is a GPU that Triton supports, with the C compiler and headers that it needs."""
         from torch.utils._triton import has_triton
 
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
@@ -67,7 +69,7 @@ def without_cudnn() -> Iterator[None]:
 
 @functools.cache
 def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
-    """torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
+    """Returns torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
     return probed_varlen(device, dtype, head_size) if device.type == "cuda" and dtype == torch.bfloat16 else None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def main_grad_of(weight: Any) -> Tensor | None:
-    """The buffer that `weight`'s gradient may be added to now. The FSDPs keep none, nor does an unwrapped model."""
+    """Returns the buffer that `weight`'s gradient may be added to now. The FSDPs and unwrapped models have none."""
     wrapped = hasattr(weight, "grad_added_to_main_grad") and not hasattr(weight, "__fsdp_param__")
     # The check fails within `torch.autograd.grad`, whose caller wants gradients returned, not accumulated.
     return weight.main_grad if wrapped and torch.autograd._is_checkpoint_valid() else None
@@ -28,7 +28,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def already_added(weight: Any) -> Tensor:
-    """What a backward pass returns for a weight whose gradient it has added: zeros that take no memory.
+    """Returns what a backward pass gives for a weight whose gradient it has added: zeros that take no memory.
 
     Autograd still calls the wrapper's hook for them, which is how an overlapped reduction learns that it may start.
     """

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor
 
-from ..description import LOGITS_AT_ONCE
 from .fusion import Fusion
+from .limits import LOGITS_AT_ONCE
 from .linear import ColumnLinear
 from .main_grad import add_product, already_added, main_grad_of
 
@@ -83,7 +83,7 @@ class _Chunk:
         self._of_label = self.logits.gather(1, self._columns).float().where(self._held, 0)
 
     def log_sum_and_losses(self) -> tuple[Tensor, Tensor]:
-        """Both [rows, 1], over the whole vocabulary."""
+        """Returns the log-sum-exp of the whole vocabulary's logits, and the losses, both [rows, 1]."""
         log_sum, of_label, tp = self._layer.log_sum_exp(self.logits), self._of_label, self._layer.tp_group
         if tp.size() > 1:
             everyone = log_sum.new_empty(2 * tp.size(), *log_sum.shape)

@@ -1,0 +1,1 @@
+"""The language model and the encoders, assembled from layers as their families say."""

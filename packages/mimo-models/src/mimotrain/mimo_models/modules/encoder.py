@@ -11,12 +11,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor
 
-from ..audio import AudioStem
 from ..description import ModelDescription, layers_by_stage
 from ..layers.norms import Norm
-from ..layers.specs import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
-from ..vision import VisionStem
 from .feature_cache import FeatureCache
+from .specs import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -49,11 +47,10 @@ class Encoder(torch.nn.Module):
         activation = _ACTIVATIONS[settings.derived["activation"]]
         self.config = transformer_config(settings, groups, options, num_layers=count, activation_func=activation)
         if self.pre_process:
-            self.stem = AudioStem(settings) if settings.modality == "audio" else VisionStem(settings, self.config)
+            self.stem = settings.family.build_stem()
         layers = TransformerBlockSubmodules([layer_spec(**attention_parts(), **mlp_parts())] * count)
         self.decoder = TransformerBlock(self.config, layers, post_process=False, pg_collection=groups)
-        # Whisper's last hidden state comes after a norm; those of CLIP and SigLIP come before theirs.
-        normed = self.post_process and settings.type == "whisper" and settings.used_layers == settings.num_layers
+        normed = self.post_process and settings.family.has_final_norm
         self.final_norm = Norm(self.config, settings.hidden_size, settings.layernorm_epsilon) if normed else None
         if settings.frozen:
             self.requires_grad_(False)
@@ -67,11 +64,11 @@ class Encoder(torch.nn.Module):
             self.projector.requires_grad_(not settings.projector.frozen)
 
     def block_of(self, layer: int) -> int:
-        """The block of the whole encoder that this stage's `layer` is."""
+        """Returns the index, in the whole encoder, of this stage's `layer`."""
         return self._first_block + layer
 
     def blank_inputs(self) -> dict[str, Tensor]:
-        """One item of no content."""
+        """Returns the inputs of one item of zeros, for a replica that has no items but must run."""
         return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}
 
     def forward(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> Tensor:
@@ -86,7 +83,7 @@ class Encoder(torch.nn.Module):
         return self.projector(self.final_norm(rows) if self.final_norm else rows)
 
     def keep_features(self, folder: Path) -> None:
-        """Call this on all tensor-parallel ranks, once the weights are final."""
+        """Starts to cache features in `folder`. Call this on all tensor-parallel ranks, once the weights are final."""
         # What only the projector or the placement of files depends on must not part two runs' entries.
         shape = self.settings.model_dump_json(exclude={"projector", "from_pretrained", "init_method_std"})
         weights = [*self.stem.parameters(), *self.decoder.parameters()]
@@ -104,7 +101,6 @@ class Encoder(torch.nn.Module):
         return self.decoder(hidden, attention_mask=None)
 
     def _encode(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> list[Tensor]:
-        # The silence that pads a clip has no placeholders, and CLIP's class token has one only on request.
-        first = int(self.settings.type == "clip" and not self.settings.keep_class_token)
+        first = self.settings.family.dropped_tokens
         items = self._blocks(inputs)[:, first : first + max(lengths)].unbind()
         return [item[:length] for item, length in zip(items, lengths, strict=True)]

@@ -16,7 +16,7 @@ type Encode = Callable[[Mapping[str, Tensor], list[int]], list[Tensor]]
 
 
 class FeatureCache:
-    """An entry is named by the hash of the encoder and of an item's input tensors, which preprocessing has shaped."""
+    """A folder of features, each named by a hash of the encoder and of the item's preprocessed tensors."""
 
     def __init__(self, folder: Path, description: str, weights: Iterable[Tensor], tp: dist.ProcessGroup) -> None:
         digests = [""] * tp.size()
@@ -26,14 +26,14 @@ class FeatureCache:
         self._hits = 0
 
     def take_hits(self) -> int:
-        """The items that were read instead of encoded since the last call."""
+        """Returns how many items were read instead of encoded since the last call."""
         hits, self._hits = self._hits, 0
         return hits
 
     def features(
         self, inputs: Mapping[str, Tensor], lengths: list[int], encode: Encode, device: torch.device, count: bool
     ) -> list[Tensor]:
-        """Each item's features. Those that are not stored are encoded together, and stored. `count` counts the hits."""
+        """Returns each item's features, and encodes and stores those that are missing. `count` counts the hits."""
         names = [_digest(str(length), (x[item] for x in inputs.values())) for item, length in enumerate(lengths)]
         paths = [self._folder / name[:2] / name for name in names]
         found = {item: rows for item, path in enumerate(paths) if (rows := _read(path)) is not None}
@@ -68,7 +68,7 @@ class FeatureCache:
 
 
 def _read(path: Path) -> Tensor | None:
-    """An entry that a crash has damaged is a miss, and is written again."""
+    """Returns an entry's features. One that a crash has damaged is a miss, and is written again."""
     try:
         stored = path.read_bytes()
     except OSError:

@@ -22,12 +22,12 @@ from ..layers.attention.rotary import rotation_table
 from ..layers.linear import Embedding
 from ..layers.norms import Norm
 from ..layers.output_layer import OutputLayer, Targets
-from ..layers.specs import BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
 from ..settings import LanguageSettings
+from .specs import BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
 
 
 class LanguageModel(HybridModel):
-    """One pipeline stage of a Llama-style model."""
+    """One pipeline stage of a decoder."""
 
     def __init__(
         self, description: ModelDescription, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
@@ -35,7 +35,7 @@ class LanguageModel(HybridModel):
         settings = description.settings.language
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
         block = "*E" if settings.num_experts else "*-"
-        attention = attention_parts(description.seq_length, settings.architecture == "qwen3", options.kernels.linears)
+        attention = attention_parts(description.seq_length, settings.family.qk_norm, options.kernels.linears)
         layers = HybridStackSubmodules(
             attention_layer=layer_spec(**attention),
             mlp_layer=layer_spec(**mlp_parts(linears=options.kernels.linears)),
@@ -61,7 +61,7 @@ class LanguageModel(HybridModel):
         self.real_vocab_size = description.vocab_size
         if self.pre_process:
             self.embedding.word_embeddings.__class__ = Embedding
-            self.embedding.embedding_dropout = torch.nn.Identity()  # Llama has none.
+            self.embedding.embedding_dropout = torch.nn.Identity()  # Dropout is for the residual branches alone.
         # Not a buffer, so that it stays fp32 when the model is cast.
         self.frequencies = _frequencies(settings)
         self.first_choices: Tensor | None = None
@@ -74,7 +74,7 @@ class LanguageModel(HybridModel):
         self.requires_grad_(not settings.frozen)
 
     def block_of(self, layer: int) -> int:
-        """The block of the whole model that this stage's `layer` is half of."""
+        """Returns the index, in the whole model, of the block that this stage's `layer` is half of."""
         return (self.decoder.layers[layer].layer_number - 1) // 2
 
     def forward(
@@ -86,7 +86,7 @@ class LanguageModel(HybridModel):
         loss_mask: Tensor | None = None,
         media: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> Tensor:
-        """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
+        """Returns losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
 
         `media` holds pairs of positions in the row and the features that go there. Arguments and results are whole
         rows under every layout. A stage before the last returns its share of the hidden states.
@@ -116,7 +116,7 @@ class LanguageModel(HybridModel):
         return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
 
     def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = ()) -> int:
-        """The likeliest token after one sample's `tokens`, [1, T], on a model that is not split."""
+        """Returns the likeliest token after one sample's `tokens`, [1, T], on a model that is not split."""
         length = tokens.size(1)
         positions = torch.arange(length, device=tokens.device).unsqueeze(0)
         self.eval()(tokens, positions, torch.tensor([0, length]), tokens, positions == length - 1, media)
@@ -155,9 +155,7 @@ def _frequencies(settings: LanguageSettings) -> Tensor:
     if settings.rope_scaling:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        from ..huggingface.writing import language_config
-
-        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](language_config(settings))[0]
+        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](settings.family.config())[0]
     return 1 / settings.rotary_base ** (torch.arange(0, settings.head_size, 2) / settings.head_size)
 
 
@@ -183,8 +181,8 @@ def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options:
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
-        add_qkv_bias=settings.architecture == "qwen2",
-        qk_layernorm=settings.architecture == "qwen3",
+        add_qkv_bias=settings.family.qkv_bias,
+        qk_layernorm=settings.family.qk_norm,
         pipeline_model_parallel_size=groups.pp.size(),
         virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
         context_parallel_size=groups.cp.size(),

@@ -1,0 +1,1 @@
+"""Logical parameters: their names, the pieces of them that a rank holds, and their starting values."""

@@ -43,7 +43,7 @@ class Piece:
 
 
 def pieces_of(module: Any, prefix: str) -> dict[str, list[Piece]]:
-    """For each parameter of a module that is not yet wrapped, by its name there: the pieces that it holds."""
+    """Returns the pieces that each parameter holds, by its name in `module`, which must not be wrapped yet."""
     pieces = {}
     for key, parameter in module.named_parameters():
         name = f"{prefix}.{_logical_name(module, key)}"
@@ -66,7 +66,7 @@ def _logical_name(module: Any, name: str) -> str:
 
 
 def _expert_pieces(module: Any, name: str, parameter: Tensor, experts: list[int]) -> Iterator[Piece]:
-    """The parameter holds the weights of the rank's `experts`, one below the other."""
+    """Yields the pieces of a parameter that holds the weights of the rank's `experts`, one below the other."""
     rows = len(parameter) // len(experts)
     for place, expert in enumerate(experts):
         own_name, shape = name.replace(".experts.", f".experts.{expert}."), (rows, parameter.size(1))
@@ -80,7 +80,7 @@ def _pieces(module: Any, name: str, parameter: Tensor, held_shape: tuple[int, ..
     rank, ranks = (group.rank(), group.size()) if split else (0, 1)
 
     def piece(name: str, total: int, start: int, count: int, first_row: int = 0) -> Piece:
-        """`count` indices from `start` along the split axis, which has `total` in all."""
+        """Returns the piece of `count` indices from `start` along the split axis, which has `total` in all."""
         shape, box = list(held_shape), [slice(0, size) for size in held_shape]
         shape[axis], box[axis] = total, slice(start, start + count)
         return Piece(name, tuple(shape), tuple(box), slice(first_row, first_row + box[0].stop - box[0].start))

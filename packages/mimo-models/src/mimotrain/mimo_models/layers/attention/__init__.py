@@ -1,0 +1,1 @@
+"""Self-attention, from the fused projection to the kernel."""

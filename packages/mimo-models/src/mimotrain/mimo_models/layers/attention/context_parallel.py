@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def own_part(row: Tensor, cp: dist.ProcessGroup) -> Tensor:
-    """This rank's tokens of `row`, whose first axis is the whole row."""
+    """Returns this rank's tokens of `row`, whose first axis is the whole row."""
     if cp.size() == 1:
         return row
     parts = row.chunk(2 * cp.size())
@@ -24,7 +24,7 @@ def whole_row(part: Tensor, cp: dist.ProcessGroup) -> Tensor:
 
 
 def own_spans(bounds: tuple[int, ...], cp: dist.ProcessGroup) -> Iterator[tuple[int, int, int]]:
-    """This rank's tokens, in order, as runs within one sample: the sample, and the run's start and end in it."""
+    """Yields this rank's tokens in order, as spans within one sample: its index, and the span's start and end."""
     size = bounds[-1] // (2 * cp.size())
     for part in (cp.rank(), 2 * cp.size() - 1 - cp.rank()):
         start, end = part * size, (part + 1) * size

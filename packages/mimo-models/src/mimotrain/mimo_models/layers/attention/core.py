@@ -50,7 +50,7 @@ class FusedAttention(torch.nn.Module):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: Any) -> Tensor:
-    """Tensors are [batch, sequence, heads, head size]."""
+    """Runs torch's attention on tensors of [batch, sequence, heads, head size]."""
     grouped = query.size(2) != key.size(2)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, enable_gqa=grouped, **mask)

@@ -15,6 +15,8 @@ _FILL = 0.7
 
 @dataclass(frozen=True)
 class Batches:
+    """A plan for cutting one row into batches of samples of equal length, and for joining their results."""
+
     shapes: list[tuple[int, int]]
     """Samples and length of each batch."""
     gather: Tensor | None = None
@@ -35,7 +37,7 @@ class Batches:
 
 @functools.lru_cache(maxsize=64)  # Every layer asks for the same row.
 def batches_of(bounds: tuple[int, ...], device: torch.device) -> Batches:
-    """The batches for a row whose samples start and end at `bounds`."""
+    """Returns the batches for a row whose samples start and end at `bounds`."""
     samples = [(start, end - start) for start, end in itertools.pairwise(bounds)]
     runs = [(len(list(run)), length) for length, run in itertools.groupby(length for _, length in samples)]
     if len(runs) <= 3 or bounds[-1] >= _SHORT * len(runs):

@@ -13,7 +13,7 @@ type HeadNorms = tuple[Tensor, Tensor, float]
 
 
 def rotation_table(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
-    """The cosines and sines that every layer uses for a row, [tokens, 2, head size / 2]."""
+    """Returns the cosines and sines that every layer uses for a row, [tokens, 2, head size / 2]."""
     angles = torch.outer(positions.float(), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1).to(dtype)
 

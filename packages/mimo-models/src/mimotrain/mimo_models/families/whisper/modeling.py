@@ -1,4 +1,4 @@
-"""What is particular to Whisper: log-mel spectrograms in, tokens out."""
+"""Whisper's stem, which turns log-mel spectrograms into tokens."""
 
 import math
 from collections.abc import Mapping
@@ -7,17 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .settings import EncoderSettings
-
 
 class AudioStem(torch.nn.Module):
     """Two convolutions, which halve the frame rate, and fixed position embeddings."""
 
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(self, num_mel_bins: int, positions: int, width: int) -> None:
         super().__init__()
-        width, positions = settings.hidden_size, settings.max_source_positions
-        self.blank_shapes = {"input_features": (settings.num_mel_bins, 2 * positions)}
-        self.conv1 = torch.nn.Conv1d(settings.num_mel_bins, width, 3, padding=1)
+        self.blank_shapes = {"input_features": (num_mel_bins, 2 * positions)}
+        self.conv1 = torch.nn.Conv1d(num_mel_bins, width, 3, padding=1)
         self.conv2 = torch.nn.Conv1d(width, width, 3, stride=2, padding=1)
         self.sinusoids = torch.nn.Parameter(torch.empty(positions, width), requires_grad=False)
 
@@ -28,6 +25,6 @@ class AudioStem(torch.nn.Module):
 
 
 def sinusoids(positions: int, width: int) -> Tensor:
-    """Whisper's position embeddings: sines, then cosines, with periods up to 10,000 positions."""
+    """Returns the position embeddings, [positions, width]: sines, then cosines, with periods up to 10,000 positions."""
     angles = torch.outer(torch.arange(positions), torch.exp(torch.linspace(0, -math.log(10_000), width // 2)))
     return torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -15,14 +15,14 @@ from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
-from ..settings import TransformerSettings
-from .attention.core import FusedAttention
-from .attention.self_attention import BidirectionalAttention, CausalAttention
-from .block import PreNormLayer
-from .experts import GroupedExperts, MixtureOfExperts
-from .kernels import Kernels
-from .mlp import BiasedMLP, GatedMLP
-from .norms import Norm
+from ..families.base.settings import TransformerSettings
+from ..layers.attention.core import FusedAttention
+from ..layers.attention.self_attention import BidirectionalAttention, CausalAttention
+from ..layers.block import PreNormLayer
+from ..layers.experts import GroupedExperts, MixtureOfExperts
+from ..layers.kernels import Kernels
+from ..layers.mlp import BiasedMLP, GatedMLP
+from ..layers.norms import Norm
 
 LINEARS = Kernels().linears
 
@@ -33,9 +33,9 @@ class BuildOptions:
 
     dtype: torch.dtype = torch.float32
     chunks: int = 1
-    """Of the language model, per pipeline stage."""
+    """The language model's virtual pipeline chunks on each stage."""
     sequence_parallel: bool = False
-    """For the language model."""
+    """Whether the language model splits its norms and residuals over the tensor-parallel ranks."""
     split_encoder: bool = False
     """Whether an encoder takes the pipeline of its groups, or lies whole on this stage."""
     recompute: Literal["selective", "full"] | None = None
@@ -83,7 +83,7 @@ def transformer_config(
 def attention_parts(
     seq_length: int | None = None, qk_norm: bool = False, linears: MLPSubmodules = LINEARS
 ) -> dict[str, Any]:
-    """The first half of a block, as fields of `TransformerLayerSubmodules`. With `seq_length`, it is causal."""
+    """Returns the first half of a block, as fields of `TransformerLayerSubmodules`. With `seq_length`, it is causal."""
     submodules = SelfAttentionSubmodules(
         linear_qkv=linears.linear_fc1,
         core_attention=partial(FusedAttention, seq_length=seq_length or 0),
@@ -97,7 +97,7 @@ def attention_parts(
 
 
 def mlp_parts(experts: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
-    """The second half of a block."""
+    """Returns the second half of a block, as fields of `TransformerLayerSubmodules`."""
     mlp = partial(_dense_mlp, submodules=linears)
     if experts:
         mlp = partial(MixtureOfExperts, submodules=MoESubmodules(experts=GroupedExperts))

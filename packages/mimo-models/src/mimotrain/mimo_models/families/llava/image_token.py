@@ -19,7 +19,7 @@ FLATTEN_PARTS = (
 
 
 def with_image_token(tokenizer: Any, rows: int) -> tuple[Any, str | None]:
-    """The tokenizer and a note on what changed. If it can, it stays within the embedding's `rows`."""
+    """Returns the tokenizer and a note on what changed. If it can, it stays within the embedding's `rows`."""
     if MARKER in tokenizer.get_vocab():
         return tokenizer, None
     roles = {name: token for name in ("bos", "eos", "pad", "unk") if (token := getattr(tokenizer, f"{name}_token"))}

@@ -1,0 +1,84 @@
+"""The bytes that a rank needs for a module, under the distributed optimizer.
+
+Those of weights, gradients and the optimizer's state are counted. Those of activations are estimated.
+"""
+
+import math
+from typing import NamedTuple
+
+from ..description import ModelDescription
+from ..families.base.settings import TransformerSettings
+from ..layers.limits import LOGITS_AT_ONCE
+from .parameters import ParameterCount, encoder_parameters, language_parameters
+
+
+class Memory(NamedTuple):
+    """Bytes on one rank."""
+
+    parameters: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+
+def language_memory(
+    description: ModelDescription,
+    *,
+    stage: int,
+    tp: int,
+    cp: int,
+    ep: int,
+    pp: int,
+    vpp: int,
+    dp: int,
+    micro_batch_size: int,
+    micro_batches: int,
+    recompute: bool,
+    value_bytes: int,
+) -> Memory:
+    """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples."""
+    settings = description.settings.language
+    tokens = micro_batch_size * description.seq_length / cp
+    mlps = settings.moe_router_topk if settings.num_experts else 1
+    # Interleaving starts further chunks before the first backward pass.
+    in_flight = min(micro_batches, pp - stage + (vpp > 1) * (pp - 1) / vpp)
+    layers = math.ceil(settings.num_layers / pp) * in_flight
+    activations = tokens * value_bytes * _saved_values(settings, layers, 3 * mlps, recompute) / tp
+    if stage == pp - 1:
+        activations += 10 * min(LOGITS_AT_ONCE, tokens * description.vocab_size / tp)
+    count = language_parameters(description, tp, ep, pp, vpp, stage)
+    return _with_state(count, dp * cp, ep, value_bytes, activations)
+
+
+def encoder_memory(
+    description: ModelDescription,
+    name: str,
+    *,
+    tp: int,
+    replicas: int,
+    items_at_once: int,
+    micro_batches_in_flight: int,
+    recompute: bool,
+    value_bytes: int,
+) -> Memory:
+    """Returns what a rank needs for an encoder that lies whole on one stage."""
+    settings = description.settings.encoders[name]
+    layers = 1 if settings.frozen else settings.used_layers * micro_batches_in_flight
+    # Without sequence parallelism, tp splits only about half of a block's activations.
+    per_token = _saved_values(settings, layers, 2, recompute) * (1 + 1 / tp) / 2
+    features = micro_batches_in_flight * 3 * description.settings.language.hidden_size
+    activations = items_at_once * settings.positions * (per_token + features) * value_bytes
+    return _with_state(encoder_parameters(description, name, tp), replicas, 1, value_bytes, activations)
+
+
+def _saved_values(settings: TransformerSettings, layers: float, mlp_tensors: int, recompute: bool) -> float:
+    """Returns the values per token that `layers` blocks save for the backward pass."""
+    attention = 2 * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
+    block = 5 * settings.hidden_size + attention + mlp_tensors * settings.ffn_size
+    return layers * 2 * settings.hidden_size + block if recompute else layers * block
+
+
+def _with_state(count: ParameterCount, replicas: int, ep: int, value_bytes: int, activations: float) -> Memory:
+    # Gradients are fp32, as are Adam's two moments and, under bf16, the master weights.
+    optimizer = (count.trainable + count.experts * ep) / replicas * (8 if value_bytes == 4 else 12)
+    return Memory(sum(count) * value_bytes, 4 * (count.trainable + count.experts), optimizer, activations)

@@ -1,0 +1,125 @@
+"""Writes logical weights as a folder that transformers loads."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from .description import ModelDescription
+from .errors import ModelError
+from .families.base.whole import WholeFamily
+from .huggingface.weight_map import KeyFinder, WeightMap
+from .preprocessor import Preprocessor
+
+
+@dataclass(frozen=True)
+class Export:
+    """A trained model on its way to a Hugging Face folder."""
+
+    description: ModelDescription
+    names: Collection[str]
+    """The names of all logical parameters."""
+    read: Callable[[str], Tensor]
+    """Returns a whole logical parameter by its name."""
+    tokenizer: Any
+    stop_ids: Collection[int]
+    """The tokens at which generation ends."""
+    dtype: torch.dtype = torch.float32
+
+    def write(self, folder: Path) -> list[str]:
+        """Writes the folder, and returns notes for the user: which class loads what, and what had to change."""
+        language, encoders = self.description.settings.language, self.description.settings.encoders
+        if not encoders:
+            return self._write_language(folder)
+        (name, encoder), *others = encoders.items()
+        for whole in WholeFamily.registry.values() if language.family.exports and not others else ():
+            if whole.holds(language, encoder):
+                return self._write_whole(whole, name, folder)
+        notes = ["transformers has no class for this model as a whole, so each module has a folder of its own."]
+        notes += self._write_language(folder / "language")
+        return notes + [note for name in encoders for note in self._write_encoder(name, folder / name)]
+
+    def _write_language(self, folder: Path) -> list[str]:
+        family = self.description.settings.language.family
+        self.tokenizer.save_pretrained(folder)
+        if not family.exports:
+            self._save_under_our_names("language.", folder / "model.safetensors")
+            return [f"{folder.name}: no class in transformers routes experts this way, so the names are our own."]
+        config = self._text_config()
+        self._save(
+            lambda: transformers.AutoModelForCausalLM.from_config(config), {"language": family.weight_map}, folder
+        )
+        return [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer."]
+
+    def _write_encoder(self, name: str, folder: Path) -> list[str]:
+        settings = self.description.settings.encoders[name]
+        tower = replace(self, names=[each for each in self.names if not each.startswith(f"{name}.projector.")])
+        model = tower._save(settings.family.build_exported, {name: settings.family.weight_map}, folder)
+        Preprocessor(settings).processor.save_pretrained(folder)
+        self._save_under_our_names(f"{name}.projector.", folder / "projector.safetensors")
+        return [f"{name}: load it with {type(model).__name__}. Its projector is in projector.safetensors."]
+
+    def _write_whole(self, whole: type[WholeFamily], name: str, folder: Path) -> list[str]:
+        language, encoder = self.description.settings.language, self.description.settings.encoders[name]
+        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder).processor)
+        tower_map = replace(encoder.family.weight_map, outside=whole.projector_keys)
+        maps = {"language": language.family.weight_map, name: tower_map}
+        self._save(lambda: getattr(transformers, whole.model_class)(parts.config), maps, folder)
+        parts.processor.save_pretrained(folder)
+        return [f"{folder.name}: load it with {whole.model_class} and AutoProcessor.", *parts.notes]
+
+    def _text_config(self) -> Any:
+        return self.description.settings.language.family.config(
+            vocab_size=self.description.vocab_size,
+            max_position_embeddings=self.description.seq_length,
+            **{key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+        )
+
+    @torch.no_grad()
+    def _save(self, build: Callable[[], Any], maps: Mapping[str, WeightMap], folder: Path) -> Any:
+        """Builds a transformers model, fills it with the modules that `maps` names, and saves it."""
+        with no_init_weights():
+            model = build()
+        model.to(self.dtype).tie_weights()
+        theirs, filled = model.state_dict(), set()
+        for module, weight_map in maps.items():
+            finder = KeyFinder(weight_map, theirs)
+            for key, value in weight_map.constants.items():
+                filled.add(theirs[finder.prefix + key].fill_(value).data_ptr())
+            for name in self.names:
+                own_name = name.removeprefix(f"{module}.")
+                if own_name != name and not weight_map.lacks(own_name):
+                    filled.add(_place(name, self.read(name), finder.key_of(own_name), theirs).data_ptr())
+        # By address, because a tied weight has two keys.
+        if unfilled := [key for key, values in theirs.items() if values.data_ptr() not in filled]:
+            raise ModelError(f"{type(model).__name__} has the weight {unfilled[0]}, which the trained model lacks.")
+        if model.can_generate():
+            model.generation_config.eos_token_id = sorted(self.stop_ids)
+        model.save_pretrained(folder)
+        return model
+
+    def _save_under_our_names(self, prefix: str, path: Path) -> None:
+        weights = {name.removeprefix(prefix): self.read(name) for name in self.names if name.startswith(prefix)}
+        save_file({name: values.to(self.dtype) for name, values in weights.items()}, path)
+
+
+def _place(name: str, values: Tensor, key: str | None, theirs: dict[str, Tensor]) -> Tensor:
+    """Copies a logical parameter into transformers' model, and returns the tensor that holds it there."""
+    if key and (expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", key)):
+        # transformers stacks a layer's experts, with gate and up one above the other.
+        layer, index, part = expert.groups()
+        stack = theirs[f"{layer}.{'down' if part == 'down' else 'gate_up'}_proj"]
+        (stack[int(index)] if part == "down" else stack[int(index)].chunk(2)[part == "up"]).copy_(values)
+        return stack
+    if key is None or key not in theirs:
+        raise ModelError(f"transformers' model has no place for {name}.")
+    theirs[key][: len(values)] = values
+    theirs[key][len(values) :] = values.mean(0)  # The row of a token that the export has added.
+    return theirs[key]

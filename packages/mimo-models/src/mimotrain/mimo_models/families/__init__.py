@@ -1,0 +1,10 @@
+"""Model families. Each file or folder holds all that is particular to one, and nothing outside names any.
+
+Defining a subclass of `LanguageFamily`, `EncoderFamily` or `WholeFamily` with a `name` registers it, so the imports
+below are the registry. Families import torch and transformers inside their methods, to keep reading a config fast.
+"""
+
+from . import clip, llama, llava, siglip, whisper
+from .qwen import qwen2, qwen3
+
+__all__ = ["clip", "llama", "llava", "qwen2", "qwen3", "siglip", "whisper"]

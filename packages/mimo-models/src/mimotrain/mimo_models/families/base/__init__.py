@@ -1,0 +1,1 @@
+"""The settings that all families share, and the interfaces that a family implements."""

@@ -1,0 +1,78 @@
+"""What the family of any module declares, and how families are looked up."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import BaseModel
+
+from ...huggingface.weight_map import WeightMap
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class UnsupportedOption(ValueError):
+    """A pretrained model's config asks for something that is not implemented."""
+
+
+def require(option: str, value: Any, implemented: Collection[Any]) -> None:
+    """Refuses a pretrained model unless its `option` has one of the `implemented` values."""
+    if value not in implemented:
+        choices = ", ".join(map(str, implemented))
+        raise UnsupportedOption(f"{option} {value!s:.80}, which is not implemented here (only {choices:.400}).")
+
+
+class Registered:
+    """A class that enters its `registry` when it is defined with a `name` of its own."""
+
+    registry: ClassVar[dict[str, Any]]
+    name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """The `model_type` of each transformers config that the family reads."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.registry[cls.name] = cls
+
+    @classmethod
+    def by_model_type(cls) -> dict[str, type[Self]]:
+        return {model_type: family for family in cls.registry.values() for model_type in family.model_types}
+
+    @classmethod
+    def check_name(cls, name: str) -> str:
+        if name not in cls.registry:
+            raise ValueError(f"{name!r} is none of {', '.join(sorted(cls.registry))}")
+        return name
+
+
+class ModuleFamily[S: BaseModel](Registered):
+    """All that is particular to one architecture of language model or encoder, applied to one module's settings."""
+
+    keys: ClassVar[frozenset[str]] = frozenset()
+    """The optional keys that this family uses. A key that only other families list is refused, unless it has its
+    default, as it does in a stored config."""
+
+    def __init__(self, settings: S) -> None:
+        self.settings = settings
+
+    @classmethod
+    def read(cls, config: Any) -> dict[str, Any]:
+        """Returns the settings that a transformers config stands for."""
+        raise NotImplementedError
+
+    @property
+    def weight_map(self) -> WeightMap:
+        """The keys that transformers gives this module's weights."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raises ValueError if the settings do not suit this family."""
+        fields: Mapping[str, Any] = type(self.settings).model_fields
+        for key in sorted({key for family in self.registry.values() for key in family.keys} - self.keys):
+            if getattr(self.settings, key) != fields[key].default:
+                kind = "type" if "type" in fields else "architecture"
+                raise ValueError(f"{key} does nothing for {kind} {self.name}. Remove it")
+
+    def initial_weight(self, name: str, shape: tuple[int, ...]) -> "Tensor | None":
+        """Returns a logical parameter's starting values, or None for the usual ones."""
+        return None

@@ -1,0 +1,110 @@
+"""The settings that every module has."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from ...errors import ModelError
+from ...huggingface.files import read_config
+from .family import UnsupportedOption, require
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+SIZES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "ffn_hidden_size": "intermediate_size",
+}
+"""Our keys for a transformer's sizes, with the names that most of transformers' configs give them."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class TransformerSettings(Settings):
+    """The keys that language models and encoders have in common."""
+
+    from_pretrained: Annotated[str, Field(min_length=1)] | None = None
+    """A Hugging Face name or folder, which gives the weights and every size that is left out."""
+    num_layers: PositiveInt
+    """Transformer blocks."""
+    hidden_size: PositiveInt
+    """Width of the residual stream."""
+    num_attention_heads: PositiveInt
+    """Query heads."""
+    ffn_hidden_size: PositiveInt | None = None
+    """Width inside the MLP. Default: 4 x hidden_size."""
+    layernorm_epsilon: PositiveFloat = 1e-5
+    """Epsilon of the norms."""
+    hidden_dropout: Probability = 0.0
+    """Dropout on the residual branches."""
+    attention_dropout: Probability = 0.0
+    """Dropout on the attention weights."""
+    init_method_std: PositiveFloat = 0.02
+    """Standard deviation of the initial weights."""
+    frozen: bool = False
+    """Keep the weights as they are. A frozen module runs without dropout."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_sizes(cls, values: Any) -> Any:
+        """Settings that have their sizes, as saved ones do, are read without the model that they name."""
+        source = values.get("from_pretrained") if isinstance(values, dict) else None
+        required = (name for name, field in cls.model_fields.items() if field.is_required())
+        if not source or not isinstance(source, str) or all(name in values for name in required):
+            return values
+        return cls.read_pretrained(source) | values
+
+    @classmethod
+    def read_pretrained(cls, source: str) -> dict[str, Any]:
+        """Returns the keys that a pretrained model's config decides. What is not implemented is refused."""
+        config = read_config(source)
+        try:
+            require("quantization_config", getattr(config, "quantization_config", None), [None])
+            return cls._read(config)
+        except UnsupportedOption as error:
+            raise ModelError(f"{source} has {error}") from None
+
+    @classmethod
+    def _read(cls, config: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _check_dropout(self) -> Self:
+        if self.frozen and (self.hidden_dropout or self.attention_dropout):
+            raise ValueError("a frozen module runs without dropout. Remove hidden_dropout and attention_dropout")
+        return self
+
+    @property
+    def derived(self) -> dict[str, Any]:
+        """The values that keys with a default of None stand for."""
+        return {"ffn_hidden_size": self.ffn_size, "kv_channels": self.head_size, "num_query_groups": self.kv_heads}
+
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def head_size(self) -> int:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"hidden_size {self.hidden_size} is not a multiple of num_attention_heads {self.num_attention_heads}"
+            )
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_attention_heads
+
+
+def read_sizes(config: Any) -> dict[str, int]:
+    """Returns the sizes in a transformers config, under our keys."""
+    return {ours: getattr(config, theirs) for ours, theirs in SIZES.items()}
+
+
+def write_sizes(settings: TransformerSettings) -> dict[str, int]:
+    """Returns a module's sizes, under transformers' keys."""
+    values = dict(settings) | settings.derived
+    return {theirs: values[ours] for ours, theirs in SIZES.items()}

@@ -1,0 +1,38 @@
+"""What the family of a whole multimodal model declares."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from .family import Registered
+
+
+class ExportParts(NamedTuple):
+    config: Any
+    processor: Any
+    notes: list[str]
+    """Tell the user what had to change."""
+
+
+class WholeFamily(Registered):
+    """A transformers class that joins a language model, a projector and a tower, whose own families describe them."""
+
+    registry: ClassVar[dict[str, type["WholeFamily"]]] = {}
+    model_class: ClassVar[str]
+    """The class's name in transformers."""
+    projector_keys: ClassVar[Mapping[str, str]]
+    """The projector's logical names, each with the end of its key in transformers."""
+
+    @classmethod
+    def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the encoder's settings that the whole model's config adds to those of its `tower`."""
+        return {}
+
+    @classmethod
+    def holds(cls, language: Any, encoder: Any) -> bool:
+        """Tells whether this class computes a model with these two settings."""
+        raise NotImplementedError
+
+    @classmethod
+    def export_parts(cls, text_config: Any, encoder: Any, tokenizer: Any, processor: Any) -> ExportParts:
+        """Returns what an export saves beside the weights, given the encoder's settings and its `processor`."""
+        raise NotImplementedError

@@ -1,0 +1,59 @@
+"""LLaVA: a CLIP or SigLIP tower, a projector of two layers, and any language model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...huggingface.weight_map import weights
+from ..base.encoder import EncoderSettings
+from ..base.family import require
+from ..base.language import LanguageSettings
+from ..base.whole import ExportParts, WholeFamily
+
+
+class Llava(WholeFamily):
+    name = "llava"
+    model_types = ("llava",)
+    model_class = "LlavaForConditionalGeneration"
+    projector_keys = weights({"projector.up": "projector.linear_1", "projector.down": "projector.linear_2"}, bias=True)
+
+    @classmethod
+    def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
+        require("projector_hidden_act", config.projector_hidden_act, ["gelu"])
+        require("multimodal_projector_bias", config.multimodal_projector_bias, [True])
+        layers = range(1, tower["num_layers"] + 1)
+        require("vision_feature_layer", config.vision_feature_layer, [*layers, *(-n for n in layers)])
+        strategy, clip = config.vision_feature_select_strategy, tower["type"] == "clip"
+        require("vision_feature_select_strategy", strategy, ["default", "full"] if clip else ["full"])
+        return {"feature_layer": config.vision_feature_layer, "keep_class_token": clip and strategy == "full"}
+
+    @classmethod
+    def holds(cls, language: LanguageSettings, encoder: EncoderSettings) -> bool:
+        return encoder.type in ("clip", "siglip") and encoder.projector.type == "mlp"
+
+    @classmethod
+    def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, processor: Any) -> ExportParts:
+        import transformers
+
+        from .image_token import FLATTEN_PARTS, MARKER, with_image_token
+
+        tokenizer, note = with_image_token(tokenizer, text_config.vocab_size)
+        text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
+        strategy = "default" if encoder.family.dropped_tokens else "full"
+        config = transformers.LlavaConfig(
+            vision_config=encoder.family.config(),
+            text_config=text_config,
+            image_token_index=tokenizer.convert_tokens_to_ids(MARKER),
+            image_seq_length=encoder.image_tokens,
+            vision_feature_layer=-1,
+            vision_feature_select_strategy=strategy,
+            tie_word_embeddings=text_config.tie_word_embeddings,
+        )
+        whole = transformers.LlavaProcessor(
+            processor,
+            tokenizer,
+            patch_size=encoder.patch_size,
+            vision_feature_select_strategy=strategy,
+            num_additional_image_tokens=encoder.positions - encoder.patches,
+            chat_template=FLATTEN_PARTS + tokenizer.chat_template,
+        )
+        return ExportParts(config, whole, [note] if note else [])
