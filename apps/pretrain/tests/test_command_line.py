@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from mimotrain.pgroups import launch_ranks
 from mimotrain.pretrain.cli import main
-from mimotrain.pretrain.launch import launch
 
 RANK_PROGRAM = """
 import os, signal, sys
@@ -82,7 +82,7 @@ def test_one_of_torchruns_ranks_reports_a_mistake(tmp_path, monkeypatch, capsys)
 def test_a_launched_job_ends_with_one_cause(event, status, first, last, tmp_path, monkeypatch, capfd):
     (tmp_path / "rank_program.py").write_text(RANK_PROGRAM)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert launch([event], 2, module="rank_program") == status
+    assert launch_ranks("rank_program", [event], 2) == status
     errors = capfd.readouterr().err.strip()
     assert errors.startswith(first)
     assert errors.endswith(last)

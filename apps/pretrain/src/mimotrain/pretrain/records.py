@@ -3,10 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-STOP_FILE_VARIABLE = "MIMOTRAIN_STOP_FILE"
-"""Set by `--nproc`: the launcher creates this file to ask its ranks to save and stop."""
-STOPPING = b"\nSaving and stopping after this step. Press Ctrl-C again to stop at once.\n"
-
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that its message gives in full. Every rank raises it."""

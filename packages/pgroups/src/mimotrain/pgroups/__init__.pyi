@@ -1,5 +1,9 @@
 from .adopt import adopt_groups as adopt_groups
 from .collection import create_groups as create_groups
+from .launcher.failures import report_failure as report_failure
+from .launcher.launch import launch_ranks as launch_ranks
+from .launcher.stop_signals import StopSignals as StopSignals
+from .launcher.watchdog import run_as_rank as run_as_rank
 from .layout.grid import Grid as Grid
 from .layout.rank_map import RankMap as RankMap
 from .layout.rules import ModuleShape as ModuleShape

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 
-from mimotrain.pgroups import RankMap
+from mimotrain import pgroups
 from mimotrain.pretrain.commands.arguments import add_nproc, add_overrides, rank_count
 from mimotrain.pretrain.commands.runs import add_run, open_run
 from mimotrain.pretrain.config import ConfigError, module_shapes
@@ -20,11 +20,9 @@ def run(args: argparse.Namespace) -> int:
     checkpoint, config = open_run(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision")
     if not config.data.valid:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
-    RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
+    pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
     if args.nproc and args.nproc > 1:
-        from mimotrain.pretrain.launch import launch
-
-        return launch(["eval", str(checkpoint.path), *args.overrides], args.nproc)
+        return pgroups.launch_ranks("mimotrain.pretrain", ["eval", str(checkpoint.path), *args.overrides], args.nproc)
 
     from mimotrain.pretrain.hooks.lines import evaluation_line
     from mimotrain.pretrain.inference.trained import evaluate_checkpoint

@@ -5,6 +5,7 @@ import atexit
 import gc
 import os
 
+from mimotrain import pgroups
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, add_nproc, rank_count
 from mimotrain.pretrain.config import load_config
@@ -30,9 +31,7 @@ def run(args: argparse.Namespace) -> int:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     if args.nproc and args.nproc > 1:
-        from mimotrain.pretrain.launch import launch
-
-        return launch(["train", args.config, *args.overrides], args.nproc)
+        return pgroups.launch_ranks("mimotrain.pretrain", ["train", args.config, *args.overrides], args.nproc)
 
     # The imports create a great many objects that live for good. Searching them for garbage takes seconds.
     gc.disable()

@@ -39,7 +39,7 @@ def pretrain(
     world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
     with claimed(config.output_dir, world), contextlib.ExitStack() as ending:
         run = set_up(config, world, stateful_step, groups)
-        ending.enter_context(stopper)
+        ending.enter_context(stopper.signals)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
         saving = Saving(run)
         # Saving comes last, so that a step with a checkpoint has all of its lines.

@@ -18,18 +18,18 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from mimotrain.pretrain.failures import FOLDER_VARIABLE, Failure, collect
-from mimotrain.pretrain.records import STOP_FILE_VARIABLE, STOPPING
+from .failures import FOLDER_VARIABLE, Failure, read_failures
+from .stop_signals import STOP_FILE_VARIABLE, STOPPING_NOTICE
 
 LOOPBACK = "127.0.0.1"
 
 
-def launch(arguments: Sequence[str], nproc: int, module: str = "mimotrain.pretrain") -> int:
+def launch_ranks(module: str, arguments: Sequence[str], nproc: int) -> int:
     """Run `python -m MODULE ARGUMENTS` on `nproc` ranks, and return the job's exit status."""
     with (
         tempfile.TemporaryDirectory(prefix="mimotrain-") as scratch,
         _rendezvous() as port,
-        _rank_setup(nproc, scratch),
+        _rank_environment(nproc, scratch),
     ):
         config = LaunchConfig(
             min_nodes=1,
@@ -45,15 +45,17 @@ def launch(arguments: Sequence[str], nproc: int, module: str = "mimotrain.pretra
         )
         try:
             # -P keeps files in the working directory from shadowing modules, as they cannot for the console script.
-            _wait(partial(elastic_launch(config, sys.executable), "-u", "-P", "-m", module, *arguments))
+            _wait_forwarding_signals(
+                partial(elastic_launch(config, sys.executable), "-u", "-P", "-m", module, *arguments)
+            )
         except ChildFailedError as error:
-            cause = _cause(error, Path(scratch))
+            cause = _root_cause(error, Path(scratch))
             print(cause.text, file=sys.stderr)
             return cause.status
     return 0
 
 
-def _wait(job: Callable[[], object]) -> None:
+def _wait_forwarding_signals(job: Callable[[], object]) -> None:
     """Runs the launcher in a thread, where it leaves signals to us: its own answer is to kill ranks in mid-save."""
     request, outcome = Path(os.environ[STOP_FILE_VARIABLE]), Future[object]()
 
@@ -67,7 +69,7 @@ def _wait(job: Callable[[], object]) -> None:
         if number == signal.SIGINT:
             if request.exists():
                 raise KeyboardInterrupt
-            os.write(2, STOPPING)
+            os.write(2, STOPPING_NOTICE)
         request.write_text(signal.Signals(number).name)
 
     handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
@@ -91,7 +93,7 @@ def _rendezvous() -> Iterator[int]:
 
 
 @contextmanager
-def _rank_setup(nproc: int, scratch: str) -> Iterator[None]:
+def _rank_environment(nproc: int, scratch: str) -> Iterator[None]:
     """Sets the environment that the ranks inherit, and silences the launcher's account of their failures."""
     before = dict(os.environ)
     interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -107,8 +109,8 @@ def _rank_setup(nproc: int, scratch: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _cause(error: ChildFailedError, folder: Path) -> Failure:
-    first = min(collect(folder), default=None)
+def _root_cause(error: ChildFailedError, folder: Path) -> Failure:
+    first = min(read_failures(folder), default=None)
     if first and not first.lost_peer:
         return first
     # A rank that is killed leaves no report. The signals that end the survivors count last.

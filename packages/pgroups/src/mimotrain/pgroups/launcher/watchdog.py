@@ -2,23 +2,42 @@
 
 import os
 import signal
+import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
-from mimotrain.pretrain.failures import FOLDER_VARIABLE, torchrun_folder
+from .failures import FOLDER_VARIABLE, torchrun_folder
 
 _GRACE_S = 2
 """Time for a rank that fails by itself to report why."""
 
 
-def follow_launcher() -> None:
+def run_as_rank(main: Callable[[], int]) -> NoReturn:
+    """Calls a program's `main`, and exits with the status that it returns.
+
+    Under `launch_ranks` or torchrun, the process is also ended if the launcher or another rank on its machine dies.
+    """
+    _start_watchdog()
+    status = main()
+    if status and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # An orderly exit would wait for ranks that are waiting for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    _mark_finished()
+    sys.exit(status)
+
+
+def _start_watchdog() -> None:
     """A launcher's SIGTERM only asks a rank to stop after its step, and a launcher that is killed sends nothing."""
-    if (folder := _folder()) and folder.is_dir():
+    if (folder := _shared_folder()) and folder.is_dir():
         threading.Thread(target=_watch, args=(folder, os.getppid()), daemon=True).start()
 
 
-def _folder() -> Path | None:
+def _shared_folder() -> Path | None:
     """One that this machine's ranks share: that of `--nproc`, or torchrun's for this attempt."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         return Path(folder)
@@ -43,7 +62,7 @@ def _has_failed(pid_file: Path) -> bool:
     return False
 
 
-def leave() -> None:
+def _mark_finished() -> None:
     """Tells the other ranks that this one has finished, not failed."""
-    if folder := _folder():
+    if folder := _shared_folder():
         (folder / f"{os.getpid()}.pid").unlink(missing_ok=True)
