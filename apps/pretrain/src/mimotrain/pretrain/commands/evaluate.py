@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         return pgroups.launch_ranks("mimotrain.pretrain", ["eval", str(checkpoint.path), *args.overrides], args.nproc)
 
     from mimotrain.pretrain.hooks.lines import evaluation_line
-    from mimotrain.pretrain.inference.trained import evaluate_checkpoint
+    from mimotrain.pretrain.inference.evaluate import evaluate_checkpoint
 
     record = evaluate_checkpoint(checkpoint, config)
     if os.environ.get("RANK", "0") == "0":

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
 
-    from mimotrain.pretrain.inference.trained import export
+    from mimotrain.pretrain.inference.export import export
 
     notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype))
     print(f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes, sep="\n")

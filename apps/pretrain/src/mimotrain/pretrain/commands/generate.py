@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.chat is False and (args.image or args.audio):
         raise ConfigError("--no-chat cannot take --image or --audio, which go in a user's turn.")
     checkpoint, config = open_run(args, r"data\.(seq_length|max_image_pixels|max_audio_seconds)|precision")
-    from mimotrain.pretrain.inference.trained import generate
+    from mimotrain.pretrain.inference.generate import generate
 
     chat = bool(args.image or args.audio) or (checkpoint.manifest.conversations if args.chat is None else args.chat)
     text = generate(checkpoint, config, args.prompt, args.image, args.audio, args.max_new_tokens, chat)

@@ -1,0 +1,20 @@
+"""Evaluates a checkpoint on held-out data."""
+
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.data.inputs import flops_of, media_encoders
+from mimotrain.pretrain.data.loader import StepLoader, open_source
+from mimotrain.pretrain.inference.loading import load_session
+from mimotrain.pretrain.records import EvalRecord
+from mimotrain.pretrain.training.evaluation import evaluate
+
+_MICRO_BATCHES_PER_PASS = 8
+
+
+def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
+    assert config.data.valid
+    session = load_session(checkpoint, config)
+    share = session.context.share()
+    corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config))
+    size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
+    return evaluate(session, StepLoader(corpus, share, session.world, flops_of(config, session.tokenizer)), size)

@@ -1,0 +1,34 @@
+"""Exports a checkpoint as a Hugging Face folder."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from mimotrain import pgroups
+from mimotrain.data_collate import end_of_turn_ids
+from mimotrain.mimo_models import Export
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.checkpoints.tensors import TensorReader
+from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.data.inputs import description_of, tokenizer_of
+
+
+def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dtype) -> list[str]:
+    """Writes a Hugging Face folder, whole or not at all, and returns notes on it."""
+    transformers.logging.disable_progress_bar()
+    pgroups.start()  # megatron-core's checkpoint code asks for a rank.
+    reader, tokenizer = TensorReader(checkpoint.path), tokenizer_of(config)
+    model = Export(
+        description_of(config, tokenizer), reader.names, reader.whole, tokenizer, end_of_turn_ids(tokenizer), dtype
+    )
+    folder = folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+            notes = model.write(Path(scratch, folder.name))
+            Path(scratch, folder.name).rename(folder)
+    except OSError as error:
+        raise ConfigError(f"cannot write {folder}: {error.strerror}.") from None
+    return notes

@@ -1,0 +1,46 @@
+"""Generates text from a checkpoint."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from mimotrain.data_collate import end_of_turn_ids, prompt_batch
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.data.inputs import media_encoders
+from mimotrain.pretrain.inference.loading import load_session
+
+
+def generate(
+    checkpoint: Checkpoint,
+    config: Config,
+    prompt: str,
+    images: Sequence[str],
+    audios: Sequence[str],
+    limit: int,
+    chat: bool,
+) -> str:
+    """The likeliest continuation, token by token, of at most `limit` tokens."""
+    session = load_session(checkpoint, config)
+    tokenizer, device, media = session.tokenizer, session.world.device, []
+    if chat:
+        batch = prompt_batch(prompt, images, audios, config.data, tokenizer, media_encoders(config))
+        tokens = batch["input_ids"][0].tolist()
+        for name, items in batch["modality_inputs"].items():
+            if lengths := items["lengths"].tolist():
+                features = session.modules[name].unwrapped[0].eval()(items["inputs"], lengths)
+                media.append((items["positions"].to(device), features))
+    else:
+        tokens = tokenizer.encode(prompt.encode(errors="replace").decode()) or [tokenizer.eos_token_id]
+    start, stop_ids = len(tokens), end_of_turn_ids(tokenizer)
+    if start > config.data.seq_length:
+        raise ConfigError(f"the prompt takes {start} tokens, more than data.seq_length, {config.data.seq_length}.")
+    while len(tokens) < min(start + limit, config.data.seq_length + 1):
+        token = session.modules["language"].unwrapped[0].next_token(torch.tensor([tokens], device=device), media)
+        if token in stop_ids:
+            break
+        tokens.append(token)
+    if start + limit > len(tokens) > config.data.seq_length:
+        print(f"warning: the answer was cut at data.seq_length, {config.data.seq_length}.", file=sys.stderr)
+    return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))

@@ -1,0 +1,24 @@
+"""Loads a checkpoint's model onto the ranks, without an optimizer."""
+
+from mimotrain import pgroups
+from mimotrain.pretrain.checkpoints.state import weight_boxes
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.checkpoints.tensors import TensorReader
+from mimotrain.pretrain.config import Config, module_shapes
+from mimotrain.pretrain.data.inputs import description_of, tokenizer_of
+from mimotrain.pretrain.runtime.forward_step import default_forward_step, with_state
+from mimotrain.pretrain.runtime.rank_context import RankContext
+from mimotrain.pretrain.runtime.session import Session
+
+
+def load_session(checkpoint: Checkpoint, config: Config) -> Session:
+    world = pgroups.start()
+    context = RankContext.create(
+        config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None
+    )
+    tokenizer = tokenizer_of(config)
+    modules = context.build(description_of(config, tokenizer), lambda name: None, training=False)
+    TensorReader(checkpoint.path).fill(weight_boxes(modules))
+    context.finish_loading(modules)
+    step, progress = with_state(default_forward_step), checkpoint.manifest.progress
+    return Session(config, world, context, tokenizer, step, modules, context.runner(modules), progress)
