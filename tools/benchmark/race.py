@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mimotrain.pretrain.config.hardware import gpu_named
+from mimotrain.pretrain.planning.hardware import gpu_named
 
 from . import machine, ours, peer
 from .timing import Timing, isolated

@@ -9,6 +9,7 @@ from .layout.rank_map import RankMap as RankMap
 from .layout.rules import ModuleShape as ModuleShape
 from .quiet import silence_import_warnings as silence_import_warnings
 from .seeding import seed_rngs as seed_rngs
+from .settings import AXES as AXES
 from .settings import LayoutError as LayoutError
 from .settings import ParallelSettings as ParallelSettings
 from .world import World as World

@@ -10,7 +10,7 @@ from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, positive
 from mimotrain.pretrain.config import Config, ConfigError, Plan, load_config, overridden
-from mimotrain.pretrain.config.hardware import GPUS, Gpu
+from mimotrain.pretrain.planning.hardware import GPUS, Gpu
 from mimotrain.pretrain.planning.job import Job
 from mimotrain.pretrain.planning.search import suggest
 from mimotrain.pretrain.views import suggestions

@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mimotrain.mimo_models.settings import EncoderSettings, LanguageSettings
+from mimotrain.mimo_models import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.megatron_names import megatron_hint

@@ -13,9 +13,9 @@ from pydantic import (
 )
 
 from mimotrain.batchsize import BatchSettings
-from mimotrain.data_collate.settings import DataSettings
-from mimotrain.mimo_models.settings import ModelSettings
-from mimotrain.pgroups.settings import ParallelSettings
+from mimotrain.data_collate import DataSettings
+from mimotrain.mimo_models import ModelSettings
+from mimotrain.pgroups import ParallelSettings
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import Count, PositiveCount, Section
 

@@ -7,8 +7,7 @@ from functools import cached_property, partial
 
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, load_steps, open_corpus
-from mimotrain.data_collate.settings import listed
+from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, list_sources, load_steps, open_corpus
 from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.config import Config
@@ -26,7 +25,7 @@ def open_source(
 ) -> Corpus:
     """Open what `data.train` or `data.valid` holds, built-in names included."""
     sources = tuple(
-        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in listed(source)
+        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
     return open_corpus(sources, config.data, tokenizer, encoders, check=check)
 

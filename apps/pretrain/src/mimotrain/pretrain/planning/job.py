@@ -5,7 +5,7 @@ from functools import cached_property
 
 from mimotrain.mimo_models import Flops, ModelDescription, training_flops
 from mimotrain.pretrain.config import Config
-from mimotrain.pretrain.config.hardware import Gpu
+from mimotrain.pretrain.planning.hardware import Gpu
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mimotrain.batchsize import BatchSchedule, BatchSizeError
-from mimotrain.pgroups import LayoutError, ModuleShape
-from mimotrain.pgroups.layout.rules import tp_problems
-from mimotrain.pgroups.settings import DEFAULT_ORDER, DP_LAST_ORDER
+from mimotrain.mimo_models import Memory
+from mimotrain.pgroups import LayoutError, ModuleShape, ParallelSettings
 from mimotrain.pretrain.config import ConfigError, Plan, module_shapes, overridden
 from mimotrain.pretrain.planning.job import EncoderChoice, Job, Layout
-from mimotrain.pretrain.planning.memory import Memory, fullest_rank
+from mimotrain.pretrain.planning.memory import fullest_rank
 from mimotrain.pretrain.planning.speed import Speed, speed
 
 _USABLE = 0.9
 """Of a GPU's memory. The rest is left to CUDA, NCCL and fragmentation."""
 _NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce", "overlap_param_gather"}
 _POWERS = (1, 2, 4, 8, 16)
+_DEFAULT_ORDER = ParallelSettings().rank_order
+_DP_LAST_ORDER = ParallelSettings(use_tp_pp_dp_mapping=True).rank_order
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def suggest(job: Job, count: int = 5) -> list[Suggestion]:
     found: dict[object, Suggestion] = {}
     for estimate, memory, layout in sorted(fitting, key=lambda entry: entry[0].step_s):
         kind = (layout.tp, layout.cp, layout.ep, layout.pp, *(e.placement for e in layout.encoders.values()))
-        if kind not in found and _runs(job, overrides := _overrides(job, layout)):
+        if kind not in found and _is_valid(job, overrides := _overrides(job, layout)):
             found[kind] = Suggestion(layout, memory, estimate, overrides)
             if len(found) == count:
                 break
@@ -58,10 +59,10 @@ def suggest(job: Job, count: int = 5) -> list[Suggestion]:
 
 
 def _layouts(job: Job) -> Iterator[Layout]:
-    shapes, shares = module_shapes(job.config.model), functools.cache(functools.partial(_shares_batches, job))
+    shapes, divides = module_shapes(job.config.model), functools.cache(functools.partial(_divides_batches, job))
     language = shapes.pop("language")
-    replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and shares(dp, 1)]
-    tps = [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if _takes_tp(language, tp)]
+    replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and divides(dp, 1)]
+    tps = [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if language.allows_tp(tp)]
     cps = [cp for cp in _POWERS if cp == 1 or job.sample_tokens >= 1024 * cp]
     most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
     for tp, cp, pp, dp in itertools.product(tps, cps, range(1, language.layers + 1), replicas):
@@ -70,18 +71,18 @@ def _layouts(job: Job) -> Iterator[Layout]:
             continue
         eps = [ep for ep in range(1, (language.experts or 1) + 1) if language.experts % ep == dp * cp % ep == 0]
         vpps = [v for v in _POWERS[:3] if v == 1 or (pp > 1 and not spare and language.layers % (pp * v) == 0)]
-        sizes = [size for size in _POWERS if shares(dp, size)]
+        sizes = [size for size in _POWERS if divides(dp, size)]
         for encoders, ep, vpp, size, recompute in itertools.product(
             _placements(job, shapes, tp, spare), eps, vpps, sizes, (False, True)
         ):
             if vpp == 1 or job.global_batch_size % (dp * size * pp) == 0:
-                for order in (DEFAULT_ORDER, DP_LAST_ORDER)[: 1 + (pp > 1 and dp > 1 and ep == 1)]:
+                for order in (_DEFAULT_ORDER, _DP_LAST_ORDER)[: 1 + (pp > 1 and dp > 1 and ep == 1)]:
                     yield Layout(tp, cp, ep, pp, vpp, dp, order, size, recompute, encoders)
 
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:
     """All encoders are placed alike. Separate ones share the `spare` ranks by their FLOPs."""
-    if not spare and all(_takes_tp(shape, tp) for shape in shapes.values()):
+    if not spare and all(shape.allows_tp(tp) for shape in shapes.values()):
         yield {}
     if not shapes or job.ranks == 1 or 0 < spare < len(shapes):
         return
@@ -89,16 +90,12 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
     for _ in range(spare - len(shapes)):
         ranks[max(ranks, key=lambda name: job.flops.tower[name] / ranks[name])] += 1
     for split in sorted({1, tp}):
-        if all(_takes_tp(shapes[name], split) and count % split == 0 for name, count in ranks.items()):
+        if all(shapes[name].allows_tp(split) and count % split == 0 for name, count in ranks.items()):
             placement = "separate" if spare else "colocated"
             yield {name: EncoderChoice(placement, split, count // split) for name, count in ranks.items()}
 
 
-def _takes_tp(shape: ModuleShape, tp: int) -> bool:
-    return not any(tp_problems(shape, tp))
-
-
-def _shares_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
+def _divides_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
     """Without lowering any, which would change the result."""
     changes = {"micro_batch_size": micro_batch_size, "decrease_batch_size_if_needed": False}
     try:
@@ -112,7 +109,7 @@ def _shares_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
 def _overrides(job: Job, layout: Layout) -> list[str]:
     keys = {f"language.{axis}": str(size) for axis, size in layout.splits().items()}
     keys |= {"language.sequence_parallel": "true"} if layout.tp > 1 else {}
-    keys |= {"order": layout.order} if layout.order != DEFAULT_ORDER else {}
+    keys |= {"order": layout.order} if layout.order != _DEFAULT_ORDER else {}
     keys |= {"recompute_granularity": "full"} if layout.recompute else {}
     keys["data_parallel"] = "distributed_optimizer"
     for name, choice in layout.encoders.items():
@@ -126,7 +123,7 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
     return [*changes, f"batch.micro_batch_size={layout.micro_batch_size}"]
 
 
-def _runs(job: Job, overrides: list[str]) -> bool:
+def _is_valid(job: Job, overrides: list[str]) -> bool:
     try:
         Plan.of(overridden(job.config, overrides), job.ranks)
     except (ConfigError, LayoutError, BatchSizeError):

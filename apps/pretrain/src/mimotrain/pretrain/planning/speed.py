@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from mimotrain.mimo_models.estimates.parameters import encoder_parameters, language_parameters
+from mimotrain.mimo_models import encoder_parameters, language_parameters
 from mimotrain.pretrain.planning.job import Job, Layout
 
 _BEST_SHARE_OF_PEAK = 0.6
@@ -25,7 +25,7 @@ class Speed(NamedTuple):
 def speed(job: Job, layout: Layout) -> Speed:
     count, stage_s, beside_s, outside_s = layout.micro_batches(job), _language_stages(job, layout), 0.0, 0.0
     for name in job.config.model.encoders:
-        seconds, placement = _encoder_round(job, layout, name), layout.encoder(name).placement
+        seconds, placement = _encoder_seconds(job, layout, name), layout.encoder(name).placement
         if placement == "shared":
             stage_s[0] += seconds
         elif placement == "separate":
@@ -41,7 +41,7 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
     """One micro-batch's seconds on the first stage and on the last."""
     settings, tp, cp, size = job.config.model.language, layout.tp, layout.cp, layout.micro_batch_size
     tokens, layers = size * job.sample_tokens / cp, math.ceil(settings.num_layers / layout.pp)
-    rate = _rate(job, tokens, settings.hidden_size / tp) * tp * cp
+    rate = _matmul_rate(job, tokens, settings.hidden_size / tp) * tp * cp
     row = tokens * settings.hidden_size * job.value_bytes
     keys = 2 * tokens * settings.kv_heads * settings.head_size * job.value_bytes / tp
     exchanges = 8 * row * (tp - 1) / tp / _bandwidth(job, layout, "tp")
@@ -55,43 +55,50 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
     return [last] if layout.pp == 1 else [body, last]
 
 
-def _encoder_round(job: Job, layout: Layout, name: str) -> float:
+def _encoder_seconds(job: Job, layout: Layout, name: str) -> float:
     """The seconds for the items of one micro-batch of every language replica."""
     settings, choice = job.config.model.encoders[name], layout.encoder(name)
     items = math.ceil(layout.micro_batch_size * layout.dp / choice.dp)
     tokens, passes = items * settings.positions, 1 if settings.frozen else 2
     flops = job.flops.encoder(name, [settings.positions]) * items
     sent = 4 * passes * settings.used_layers * tokens * settings.hidden_size * job.value_bytes * (1 - 1 / choice.tp)
-    seconds = flops / choice.tp / _rate(job, tokens, settings.hidden_size / choice.tp) + sent / job.gpu.node_gbps / 1e9
+    seconds = (
+        flops / choice.tp / _matmul_rate(job, tokens, settings.hidden_size / choice.tp) + sent / job.gpu.node_gbps / 1e9
+    )
     seconds = max(seconds, settings.used_layers * _LAUNCH_S * passes / 2)
     if choice.placement != "shared":
-        seconds += 2 * tokens * job.config.model.language.hidden_size * job.value_bytes / _across(job, job.ranks)
+        seconds += (
+            2 * tokens * job.config.model.language.hidden_size * job.value_bytes / _link_bandwidth(job, job.ranks)
+        )
     return seconds * (4 / 3 if layout.recompute and not settings.frozen else 1)
 
 
 def _gradient_exchange(job: Job, layout: Layout) -> float:
     """Gradients are reduced in fp32, and the updated weights gathered."""
-    held, replicas = language_parameters(job.description, layout.tp, layout.ep, layout.pp, 1, 0), layout.dp * layout.cp
-    values = held.trainable * (1 - 1 / replicas) + held.experts * (1 - layout.ep / replicas)
+    counts, replicas = (
+        language_parameters(job.description, layout.tp, layout.ep, layout.pp, 1, 0),
+        layout.dp * layout.cp,
+    )
+    values = counts.trainable * (1 - 1 / replicas) + counts.experts * (1 - layout.ep / replicas)
     seconds = values * (4 * _HIDDEN_BY_OVERLAP + job.value_bytes) / _bandwidth(job, layout, "dp")
     for name in job.config.model.encoders:
         choice = layout.encoder(name)
         values = encoder_parameters(job.description, name, choice.tp).trainable * (1 - 1 / choice.dp)
-        seconds += values * (4 + job.value_bytes) / _across(job, job.ranks)
+        seconds += values * (4 + job.value_bytes) / _link_bandwidth(job, job.ranks)
     return seconds
 
 
-def _rate(job: Job, rows: float, columns: float) -> float:
+def _matmul_rate(job: Job, rows: float, columns: float) -> float:
     return job.gpu.tflops * 1e12 * _BEST_SHARE_OF_PEAK / (1 + _SMALL_MATRIX / rows + _SMALL_MATRIX / columns)
 
 
 def _bandwidth(job: Job, layout: Layout, axis: str) -> float:
     axes = layout.order.split("-")
     spanned = ["tp", "ep"] if axis == "ep" else [other for other in axes[: axes.index(axis) + 1] if other != "ep"]
-    return _across(job, math.prod(getattr(layout, other) for other in spanned))
+    return _link_bandwidth(job, math.prod(getattr(layout, other) for other in spanned))
 
 
-def _across(job: Job, span: int) -> float:
+def _link_bandwidth(job: Job, span: int) -> float:
     """Bytes per second within a group that lies among `span` consecutive ranks."""
     inside = job.ranks <= job.ranks_per_node or job.ranks_per_node % span == 0
     return 1e9 * (job.gpu.node_gbps if inside else job.gpu.network_gbps)

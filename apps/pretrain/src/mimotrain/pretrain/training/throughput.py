@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mimotrain.pretrain.config.hardware import gpu_named
 from mimotrain.pretrain.data.loader import sample_flops
+from mimotrain.pretrain.planning.hardware import gpu_named
 from mimotrain.pretrain.training.run import Run
 from mimotrain.schedules import Reduction
 

@@ -7,8 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mimotrain.pgroups import Grid
-from mimotrain.pgroups.settings import AXES
+from mimotrain.pgroups import AXES, Grid
 from mimotrain.pretrain.config import Config, Plan
 
 _MOST_RANKS = 64

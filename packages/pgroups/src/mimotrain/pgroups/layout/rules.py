@@ -18,6 +18,10 @@ class ModuleShape:
     """tp may also be a multiple of these."""
     experts: int = 0
 
+    def allows_tp(self, tp: int) -> bool:
+        """Returns whether `tp` tensor-parallel ranks can split the module."""
+        return not any(tp_problems(self, tp))
+
 
 def count_problems(settings: ParallelSettings, world_size: int, grids: Mapping[str, Grid]) -> Iterator[str]:
     layout, left = settings.language, len(grids["language"].ranks)
