@@ -14,7 +14,7 @@ from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
 from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
 from mimotrain.pretrain.training.evaluation import Evaluation
-from mimotrain.pretrain.training.output_dir import claimed
+from mimotrain.pretrain.training.output_dir import lock_output_dir
 from mimotrain.pretrain.training.run import Run
 from mimotrain.pretrain.training.saving import Saving
 from mimotrain.pretrain.training.setup import set_up
@@ -37,7 +37,7 @@ def pretrain(
     """
     stateful_step, stopper = with_state(forward_step), Stopper(config.train)
     world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
-    with claimed(config.output_dir, world), contextlib.ExitStack() as ending:
+    with lock_output_dir(config.output_dir, world), contextlib.ExitStack() as ending:
         run = set_up(config, world, stateful_step, groups)
         ending.enter_context(stopper.signals)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]

@@ -1,30 +1,28 @@
 """Claims a run's folder."""
 
 import contextlib
-import errno
-import fcntl
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+
+import filelock
 
 from mimotrain.pgroups import World
 from mimotrain.pretrain.config import Config, ConfigError, dump_config
 
-_PATIENCE_S = 3
+_LOCK_TIMEOUT_S = 3
 """A run that was just killed may hold the lock for a moment longer."""
 
 
 @contextlib.contextmanager
-def claimed(output_dir: Path, world: World) -> Iterator[None]:
+def lock_output_dir(output_dir: Path, world: World) -> Iterator[None]:
     """Creates the folder and keeps other runs out of it. A failure is raised on every rank."""
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         problem = None
         if world.rank == 0:
             try:
                 output_dir.mkdir(parents=True, exist_ok=True)
-                if not _lock(held.enter_context((output_dir / ".lock").open("a"))):
+                if not _acquire(output_dir / ".lock", stack):
                     problem = f"another run is writing to output_dir {output_dir}. Stop it, or choose another folder."
             except OSError as error:
                 problem = f"cannot write to output_dir {output_dir}: {error.strerror}."
@@ -50,18 +48,20 @@ def _check_shared(output_dir: Path, world: World) -> None:
         )
 
 
-def _lock(file: IO[str]) -> bool:
-    """A POSIX lock ends with its process, however that ends, and loader workers do not inherit it."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while time.monotonic() < deadline:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                return True  # Some network file systems have no locks.
-            time.sleep(0.1)
-    return False
+def _acquire(path: Path, stack: contextlib.ExitStack) -> bool:
+    """Locks `path` until `stack` closes, and returns False if another process holds it.
+
+    The lock ends with its process, however that ends: filelock closes it in forked loader workers.
+    """
+    path.open("a").close()  # Raises here if the folder cannot be written.
+    try:
+        # The soft fallback is a marker file, which a killed run would leave behind.
+        stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_S, fallback_to_soft=False))
+    except filelock.Timeout:
+        return False
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return True
 
 
 def write_config(config: Config) -> None:
