@@ -6,11 +6,14 @@ from .data_parallel.shards import Shard, flat, shards_of
 from .data_parallel.wrappers import ParallelModule, wrap
 from .loss_accumulator import LossFunction
 from .pipeline.stage import Stage
+from .protocols import EncoderChunk, LanguageChunk
 from .reduction import Pending, Reduction
 from .runner import Placement, StepResult, StepRunner
 
 __all__ = [
     "Bridge",
+    "EncoderChunk",
+    "LanguageChunk",
     "LossFunction",
     "ParallelModule",
     "Pending",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from megatron.core.distributed import finalize_model_grads
@@ -16,6 +16,7 @@ from .loss_accumulator import LossAccumulator, LossFunction
 from .pipeline.encoder_stage import EncoderStage
 from .pipeline.schedule import Pipeline
 from .pipeline.stage import Stage
+from .protocols import LanguageChunk
 from .reduction import Pending, Reduction
 from .timers import Clock
 
@@ -74,10 +75,13 @@ class StepRunner:
         separate = {name: link for name, link in self._links.items() if name not in self._colocated}
 
         self._name = "language" if language else next(iter(modules))
-        stages: list[Any] = [self._encoders.get(self._name)]
+        stages: Sequence[Stage | EncoderStage]
         if language:
             sources = {name: partial(self._features, name) for name in self._placements}
-            stages = [Stage(*chunk, sources) for chunk in zip(language.chunks, language.unwrapped, strict=True)]
+            chunks = zip(language.chunks, cast(list[LanguageChunk], language.unwrapped), strict=True)
+            stages = [Stage(wrapped, unwrapped, sources) for wrapped, unwrapped in chunks]
+        else:
+            stages = [self._encoders[self._name]]
         later = 0 if language else self._placements[self._name].language_stages
         timers = self._clock.timers_for(self._name)
         self._pipeline = Pipeline(self._name, modules[self._name], stages, separate, later, timers, device)

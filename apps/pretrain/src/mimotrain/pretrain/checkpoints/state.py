@@ -6,6 +6,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from mimotrain.pretrain.checkpoints.tensors import boxes
 from mimotrain.pretrain.runtime.optimizer import Optimizer
+from mimotrain.pretrain.runtime.protocols import checkpointed_chunks
 from mimotrain.schedules import ParallelModule, flat, shards_of
 
 
@@ -15,10 +16,10 @@ def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
     for module in modules.values():
         if module.sharded:
             for shard in shards_of(module):
-                pieces = module.unwrapped[shard.chunk].pieces[shard.name]
+                pieces = checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
                 found += boxes("weight", shard.weight, shard.start, shard.shape, pieces)
         else:
-            for chunk in module.unwrapped:
+            for chunk in checkpointed_chunks(module):
                 for name, pieces in chunk.pieces.items():
                     parameter = chunk.get_parameter(name)
                     found += boxes("weight", flat(parameter), 0, parameter.shape, pieces)
@@ -32,6 +33,6 @@ def state_boxes(
     for name, module in modules.items():
         for shard in optimizer.shards[name]:
             if shard.primary if saving else shard.trainable:
-                pieces = module.unwrapped[shard.chunk].pieces[shard.name]
+                pieces = checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
                 for kind, values in {"weight": shard.weight, **optimizer.moments(shard)}.items():
                     yield from boxes(kind, values, shard.start, shard.shape, pieces)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -10,6 +11,7 @@ from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.data.inputs import media_encoders
 from mimotrain.pretrain.inference.loading import load_session
+from mimotrain.pretrain.runtime.protocols import LanguageModel, encoder_of
 
 
 def generate(
@@ -29,15 +31,16 @@ def generate(
         tokens = batch["input_ids"][0].tolist()
         for name, items in batch["modality_inputs"].items():
             if lengths := items["lengths"].tolist():
-                features = session.modules[name].unwrapped[0].eval()(items["inputs"], lengths)
+                features = encoder_of(session.modules[name]).eval()(items["inputs"], lengths)
                 media.append((items["positions"].to(device), features))
     else:
         tokens = tokenizer.encode(prompt.encode(errors="replace").decode()) or [tokenizer.eos_token_id]
     start, stop_ids = len(tokens), end_of_turn_ids(tokenizer)
     if start > config.data.seq_length:
         raise ConfigError(f"the prompt takes {start} tokens, more than data.seq_length, {config.data.seq_length}.")
+    language_model = cast(LanguageModel, session.modules["language"].unwrapped[0])
     while len(tokens) < min(start + limit, config.data.seq_length + 1):
-        token = session.modules["language"].unwrapped[0].next_token(torch.tensor([tokens], device=device), media)
+        token = language_model.next_token(torch.tensor([tokens], device=device), media)
         if token in stop_ids:
             break
         tokens.append(token)

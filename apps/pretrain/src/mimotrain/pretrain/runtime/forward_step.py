@@ -15,6 +15,7 @@ from mimotrain.data_collate import MicroBatch
 from mimotrain.pgroups import training_device
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.records import Progress
+from mimotrain.pretrain.runtime.protocols import LanguageModel
 from mimotrain.schedules import LossFunction, Stage
 
 
@@ -60,7 +61,7 @@ def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
 
 def _summed_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
     """The default, where it is the whole step. A user's step that calls it may yet weigh its losses otherwise."""
-    model.language_model.summed_loss = True
+    cast(LanguageModel, model.language_model).summed_loss = True
     return default_forward_step(data_iterator, model)
 
 

@@ -11,6 +11,7 @@ from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
 from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, Piece, WeightSource, build_module, fill_run
 from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.runtime.protocols import encoder_of
 from mimotrain.pretrain.runtime.tf32 import disable_tf32
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
 
@@ -104,9 +105,9 @@ class RankContext:
         """Does what depends on the weights, for modules that were built without them."""
         for name, module in modules.items():
             module.publish_weights()
-            if (cache := self.config.performance.feature_cache) and name != "language":
-                for encoder in module.unwrapped if self.config.model.encoders[name].frozen else ():
-                    encoder.keep_features(cache)
+            cache = self.config.performance.feature_cache
+            if cache and name != "language" and self.config.model.encoders[name].frozen:
+                encoder_of(module).keep_features(cache)
 
     def _zeros(self, piece: Piece) -> torch.Tensor:
         return torch.zeros((), device=self.world.device).expand([side.stop - side.start for side in piece.box])

@@ -8,6 +8,7 @@ import torch
 
 from mimotrain.pretrain.data.loader import sample_flops
 from mimotrain.pretrain.planning.hardware import gpu_named
+from mimotrain.pretrain.runtime.protocols import encoder_of
 from mimotrain.pretrain.training.run import Run
 from mimotrain.schedules import Reduction
 
@@ -20,7 +21,7 @@ def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Cal
     flops, saved = run.train.flops, 0.0
     total = sum(sample_flops(run.train.corpus, flops, list(run.config.model.encoders), sample_ids))
     for name, module in run.modules.items():
-        if cache := getattr(module.unwrapped[0], "cache", None):
+        if name != "language" and (cache := encoder_of(module).cache):
             saved += cache.take_hits() * flops.tower[name] / module.groups.tp_cp.size()
     everyone = reduction.gather([saved, _peak_bytes(run.world.device)])
 

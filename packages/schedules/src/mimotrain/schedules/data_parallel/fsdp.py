@@ -12,8 +12,10 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from ..protocols import Chunk, WrappedChunk
 
-def torch_fsdp2(chunk: Any, groups: ProcessGroupCollection) -> Any:
+
+def torch_fsdp2(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
     # Only layers are units of their own: a tied embedding must stay gathered until the output layer has used it.
     wrapped = TorchFullyShardedDataParallel(
         chunk.config, DistributedDataParallelConfig(), chunk, {TransformerLayer}, process_group=groups.dp_cp
@@ -26,7 +28,7 @@ def torch_fsdp2(chunk: Any, groups: ProcessGroupCollection) -> Any:
     return wrapped
 
 
-def megatron_fsdp(chunk: Any, groups: ProcessGroupCollection) -> Any:
+def megatron_fsdp(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
     config = DistributedDataParallelConfig(
         use_megatron_fsdp=True,
         use_distributed_optimizer=True,

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ..protocols import MegatronFSDPChunk, WrappedChunk
 from .wrappers import ParallelModule, ParameterFacts
 
 
@@ -57,9 +58,9 @@ def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None
     return [shard for shard in shards if len(shard.weight)]
 
 
-def _parameters(module: ParallelModule, chunk: Any) -> Iterator[tuple[str, Any]]:
+def _parameters(module: ParallelModule, chunk: WrappedChunk) -> Iterator[tuple[str, Any]]:
     if module.wrapper == "megatron_fsdp":
-        return iter(chunk.param_and_grad_buffer.optimizer_named_parameters)
+        return iter(cast(MegatronFSDPChunk, chunk).param_and_grad_buffer.optimizer_named_parameters)
     return chunk.module.named_parameters()
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, cast
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from ..protocols import Chunk, MegatronFSDPChunk, WrappedChunk
 from . import fsdp
 from .param_gather import OverlappingDDP
 
@@ -30,9 +31,10 @@ class ParameterFacts:
 class ParallelModule:
     """This rank's part of the language model or of an encoder."""
 
-    chunks: list[Any]
+    chunks: list[WrappedChunk]
     """Wrapped: what is called, and what the optimizer is given."""
-    unwrapped: list[Any]
+    unwrapped: list[Chunk]
+    """The same chunks, as the model built them."""
     groups: ProcessGroupCollection
     wrapper: Wrapper
     facts: list[dict[str, ParameterFacts]]
@@ -57,13 +59,15 @@ class ParallelModule:
 
     def publish_weights(self) -> None:
         """Call this after writing to the shards, before there is an optimizer."""
-        for chunk in self.chunks if self.wrapper == "megatron_fsdp" else ():
+        if self.wrapper != "megatron_fsdp":
+            return
+        for chunk in cast(list[MegatronFSDPChunk], self.chunks):
             chunk.module.install_optimized_model_weights()
             chunk.start_param_sync(force_sync=True)
 
 
 def wrap(
-    chunks: Sequence[Any],
+    chunks: Sequence[Chunk],
     groups: ProcessGroupCollection,
     wrapper: Wrapper = "ddp",
     *,
@@ -98,8 +102,8 @@ def _facts(parameter: torch.Tensor, groups: ProcessGroupCollection) -> Parameter
 
 
 def _ddp(
-    chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
-) -> Any:
+    chunk: Chunk, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
+) -> WrappedChunk:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=overlap and groups.dp_cp.size() > 1,

@@ -1,13 +1,14 @@
 """Runs an encoder on one round's items."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.enums import ModelType
 from torch import Tensor
 
 from ..data_parallel.wrappers import ParallelModule
+from ..protocols import EncoderChunk
 
 
 class EncoderStage(torch.nn.Module):
@@ -26,7 +27,7 @@ class EncoderStage(torch.nn.Module):
 
     def forward(self, media: Mapping[str, Any]) -> Tensor:
         """`media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host."""
-        wrapped, encoder = self._module.chunks[0], self._module.unwrapped[0]
+        wrapped, encoder = self._module.chunks[0], cast(EncoderChunk, self._module.unwrapped[0])
         hidden, self._hidden = self._hidden, None
         if lengths := media["lengths"].tolist():
             return wrapped(media["inputs"] if hidden is None else hidden, lengths)

@@ -1,7 +1,7 @@
 """Chooses and calls the megatron-core schedule for the module that this rank runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,11 @@ from megatron.core.process_groups_config import MultiModuleProcessGroupCollectio
 
 from ..bridge.communicator import BridgeCommunicator
 from ..data_parallel.wrappers import ParallelModule
+from ..protocols import EncoderChunk
+from .encoder_stage import EncoderStage
 from .interleaving import InterleavedCommunicator
 from .multimodule import Communicator
+from .stage import Stage
 
 
 class Pipeline:
@@ -20,14 +23,14 @@ class Pipeline:
         self,
         name: str,
         module: ParallelModule,
-        stages: list[Any],
+        stages: Sequence[Stage | EncoderStage],
         links: Mapping[str, BridgeCommunicator],
         later_stages: int,
         timers: Any,
         device: torch.device,
     ) -> None:
         """`links` are those of encoders with ranks of their own. `later_stages` follow this module's."""
-        self._name, self._stages, self._multimodule = name, stages, bool(links)
+        self._name, self._stages, self._multimodule = name, list(stages), bool(links)
         groups, config = module.groups, stages[0].config
         no_sync = [chunk.no_sync for chunk in module.chunks]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
@@ -36,7 +39,7 @@ class Pipeline:
         dist.all_reduce(torch.zeros(1, device=device), group=groups.pp)
         self._last = name == "language" and groups.pp.rank() == groups.pp.size() - 1
         if links:
-            frozen = name != "language" and module.unwrapped[0].settings.frozen
+            frozen = name != "language" and cast(EncoderChunk, module.unwrapped[0]).settings.frozen
             self._communicator = Communicator(name, groups.pp, config, links, later_stages, frozen)
             self._groups = MultiModuleProcessGroupCollection({name: groups}, name if name == "language" else None)
         else:

@@ -7,6 +7,7 @@ import torch
 from megatron.core.enums import ModelType
 from torch import Tensor
 
+from ..protocols import LanguageChunk, WrappedChunk
 from .encoder_stage import only_tensor
 
 type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
@@ -21,7 +22,7 @@ class Stage(torch.nn.Module):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, wrapped: Any, unwrapped: Any, sources: Mapping[str, FeatureSource]) -> None:
+    def __init__(self, wrapped: WrappedChunk, unwrapped: LanguageChunk, sources: Mapping[str, FeatureSource]) -> None:
         super().__init__()
         self.module = wrapped
         self.config = unwrapped.config

@@ -1,0 +1,117 @@
+"""What this package needs of a model. Any `torch.nn.Module` with these members will do; nothing is inherited.
+
+A chunk is the part of a module that one rank runs as one pipeline stage. Under interleaving, a rank has several.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+
+class Chunk(Protocol):
+    """What `wrap` needs of any chunk: a `torch.nn.Module` with a config."""
+
+    config: TransformerConfig
+    training: bool
+
+    def modules(self) -> Iterator[Module]: ...
+
+    def parameters(self) -> Iterator[Parameter]: ...
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]: ...
+
+
+class LanguageChunk(Chunk, Protocol):
+    """One pipeline stage of the language model."""
+
+    vp_stage: int | None
+    """Which of the rank's chunks this is, or None without interleaving."""
+    pre_process: bool
+    """Whether this stage embeds the tokens, and so takes the media. It is read only if the model has encoders."""
+    first_choices: Tensor | None
+    """The likeliest token at each target of the latest forward pass, [1, T]. It is read only in evaluation."""
+
+    def set_input_tensor(self, hidden: Tensor | None, /) -> None:
+        """Takes the previous stage's output, for the next forward pass."""
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        cu_seqlens: Tensor,
+        labels: Tensor | None,
+        loss_mask: Tensor | None,
+        media: Sequence[tuple[Tensor, Tensor]],
+        /,
+    ) -> Tensor:
+        """Returns what the loss function takes or, before the last stage, the hidden states for the next one.
+
+        `media` has a pair for each encoder: positions in the row, [placeholders], and features, [placeholders, hidden].
+        """
+
+
+class Freezable(Protocol):
+    """The part of an encoder's settings that the schedule reads."""
+
+    @property
+    def frozen(self) -> bool:
+        """Whether no gradient goes further back than the projector."""
+
+
+class EncoderChunk(Chunk, Protocol):
+    """One pipeline stage of an encoder."""
+
+    width: int
+    """The size of one feature, which is the language model's hidden size."""
+    post_process: bool
+    """Whether this is the last stage, which returns features."""
+
+    @property
+    def settings(self) -> Freezable:
+        """The encoder's settings. They are read only if it has ranks of its own."""
+
+    def blank_inputs(self) -> Mapping[str, Tensor]:
+        """Returns the inputs of one item without content. Under FSDP, a replica without items runs on these."""
+
+    def __call__(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int], /) -> Tensor:
+        """Returns the items' features, [sum(lengths), width], or, before the last stage, hidden states.
+
+        `inputs` are the items' tensors on the first stage, and the previous stage's hidden states on the others.
+        """
+
+
+class WrappedChunk(Protocol):
+    """A chunk inside one of megatron-core's data-parallel wrappers."""
+
+    module: Module
+    ddp_config: DistributedDataParallelConfig
+
+    def __call__(self, *args: Any) -> Tensor:
+        """Runs the chunk's forward pass."""
+
+    def train(self, mode: bool, /) -> object:
+        """Switches between training and evaluation."""
+
+    def zero_grad_buffer(self) -> None:
+        """Clears the gradients before a step."""
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Returns a context in which backward passes add up gradients without reducing them."""
+
+    def finish_grad_sync(self) -> None:
+        """Reduces the gradients over the replicas, or waits for the reduction that is under way."""
+
+
+class MegatronFSDPChunk(WrappedChunk, Protocol):
+    """A chunk inside Megatron-FSDP, which keeps the optimizer's parameters in buffers of its own."""
+
+    module: Any
+    param_and_grad_buffer: Any
+
+    def start_param_sync(self, *, force_sync: bool) -> None:
+        """Gathers the weights from their shards."""
