@@ -18,7 +18,7 @@ def run(workload: Workload, task: str, profile: bool = False) -> Timing:
 
     timing = Timing(workload.warm_up)
 
-    class Clock(Hook):
+    class StepTimer(Hook):
         def after_step(self, record: StepRecord) -> None:
             timing.note(record.loss or 0.0)
             if record.step > workload.warm_up:
@@ -32,7 +32,7 @@ def run(workload: Workload, task: str, profile: bool = False) -> Timing:
     }
     file = workload.folder / "ours.yaml"
     file.write_text(json.dumps(common | (_dense(workload) if task == "dense" else _raced(workload, task))))
-    pretrain(load_config(file, workload.overrides), hooks=[Clock(), *[Profile(timing)] * profile])
+    pretrain(load_config(file, workload.overrides), hooks=[StepTimer(), *[Profile(timing)] * profile])
     return timing
 
 

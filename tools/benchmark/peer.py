@@ -61,7 +61,7 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         if cuda and not parameter.requires_grad:  # It needs no fp32 master, which autocast would convert at every step.
             parameter.data = parameter.data.bfloat16()
 
-    class Clock(TrainerCallback):
+    class StepTimer(TrainerCallback):
         def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
             if "loss" in logs:
                 timing.note(float(logs["loss"]))
@@ -92,7 +92,7 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         model = TargetsOnly(model, variant, flatten, ragged=kind == "multimodal")
         if cuda and variant != "targets":
             model.cuda().compile_for(collator(list(part)) for part in batched(rows, size))
-    Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[Clock()]).train()
+    Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[StepTimer()]).train()
     return timing
 
 

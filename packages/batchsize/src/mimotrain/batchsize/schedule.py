@@ -123,9 +123,9 @@ class BatchSchedule:
         below = size - size % unit
         nearest = " or ".join(str(n) for n in (below, below + unit) if n)
         constant = self.settings.key == "global_batch_size"
-        fault = "rounds down to zero as" if self.settings.decrease_batch_size_if_needed else "is not"
+        problem = "rounds down to zero as" if self.settings.decrease_batch_size_if_needed else "is not"
         raise BatchSizeError(
-            f"{key if constant else f'in {key}, the size'} {size} {fault} a multiple of {unit} "
+            f"{key if constant else f'in {key}, the size'} {size} {problem} a multiple of {unit} "
             f"(batch.micro_batch_size {micro} x {ranks} data-parallel rank{'s' * (ranks > 1)}).\n"
             f"{keep}, or change {key if constant else 'that size'} to {nearest}."
         )

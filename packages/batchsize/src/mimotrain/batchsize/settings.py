@@ -86,8 +86,8 @@ def _entries(schedule: str) -> list[tuple[int, int]]:
             raise ValueError(f"step_batch_size_schedule has {entry!r}, which is not THRESHOLD:SIZE")
         threshold, size = map(_count, entry.split(":"))
         if threshold in entries or not size:
-            fault = "repeats a threshold" if size else "has a size of 0"
-            raise ValueError(f"step_batch_size_schedule's entry {entry} {fault}")
+            problem = "repeats a threshold" if size else "has a size of 0"
+            raise ValueError(f"step_batch_size_schedule's entry {entry} {problem}")
         entries[threshold] = size
     if 0 not in entries:
         raise ValueError(f"step_batch_size_schedule {schedule!r} needs an entry for threshold 0, as in '0:16 1M:32'")

@@ -73,14 +73,14 @@ def _run_rank(
     function: Callable[..., Any], args: Any, rank: int, size: int, backend: str, folder: Path, environ: dict[str, str]
 ) -> None:
     silence_import_warnings()
-    from .world import take_turns, use_loopback
+    from .world import use_batch_scheduling, use_loopback
 
     gc.freeze()  # Or the first collection would copy every page shared with the server.
     try:
         os.environ.clear()
         os.environ.update(environ)
         use_loopback()
-        take_turns()
+        use_batch_scheduling()
         multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do under a launcher.
         torch.set_num_threads(1)
         torch.manual_seed(rank)

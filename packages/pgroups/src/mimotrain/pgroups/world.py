@@ -84,7 +84,7 @@ def use_loopback() -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
 
 
-def take_turns() -> None:
+def use_batch_scheduling() -> None:
     """Keeps the threads that start from now on, gloo's among them, from interrupting others when they wake.
 
     Where ranks outnumber cores, gloo's socket thread otherwise spins while the thread that it needs waits for the core.
@@ -115,7 +115,7 @@ def _start_backend(timeout: timedelta) -> None:
             "that nvidia-smi shows, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     elif size > 1:
-        take_turns()
+        use_batch_scheduling()
     if size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     elif int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):

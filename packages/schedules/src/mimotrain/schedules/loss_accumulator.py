@@ -22,15 +22,17 @@ class LossAccumulator:
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
         self.first_choices: list[Tensor | None] = []
 
-    def score(self, loss_function: LossFunction, stage: Stage, counts: bool, output: Any) -> tuple[Tensor, int, None]:
-        """The loss function as megatron-core's schedules call it. If this rank `counts`, its values are added up."""
+    def compute_loss(
+        self, loss_function: LossFunction, stage: Stage, accumulate: bool, output: Any
+    ) -> tuple[Tensor, int, None]:
+        """The loss function as megatron-core's schedules call it. If this rank `accumulate`, its values are added up."""
         returned = loss_function(output)
         if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping)):
             raise TypeError(
                 "a loss function must return (loss summed over targets, number of targets, dict of values to log). "
                 "A mean over the micro-batch would change with the layout."
             )
-        if counts:
+        if accumulate:
             self._add(*returned)
             if not stage.language_model.training:
                 self.first_choices.append(stage.language_model.first_choices)

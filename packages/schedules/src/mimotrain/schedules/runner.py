@@ -18,7 +18,7 @@ from .pipeline.schedule import Pipeline
 from .pipeline.stage import Stage
 from .protocols import LanguageChunk
 from .reduction import Pending, Reduction
-from .timers import Clock
+from .timers import ModuleTimer
 
 type StepFunction = Callable[[Iterator[Any], Stage], tuple[Any, LossFunction]]
 type Rounds = Sequence[Mapping[str, Any]]
@@ -64,15 +64,15 @@ class StepRunner:
         """`modules` are those that this rank holds a part of. `placements` has every encoder of the model."""
         self._modules, self._device, self._placements = modules, device, dict(placements or {})
         self._report_names: list[str] = []
-        self._clock, language = Clock(device), modules.get("language")
+        self._timer, language = ModuleTimer(device), modules.get("language")
         self._encoders = {name: EncoderStage(module, device) for name, module in modules.items() if name != "language"}
-        self._links = {
+        self._bridges = {
             name: BridgeCommunicator(name, placement.bridge, language.groups.cp if language else None)
             for name, placement in self._placements.items()
             if placement.bridge and (language or name in modules)
         }
-        self._colocated = [name for name in self._links if self._placements[name].kind == "colocated"]
-        separate = {name: link for name, link in self._links.items() if name not in self._colocated}
+        self._colocated = [name for name in self._bridges if self._placements[name].kind == "colocated"]
+        separate = {name: bridge for name, bridge in self._bridges.items() if name not in self._colocated}
 
         self._name = "language" if language else next(iter(modules))
         stages: Sequence[Stage | EncoderStage]
@@ -83,7 +83,7 @@ class StepRunner:
         else:
             stages = [self._encoders[self._name]]
         later = 0 if language else self._placements[self._name].language_stages
-        timers = self._clock.timers_for(self._name)
+        timers = self._timer.timers_for(self._name)
         self._pipeline = Pipeline(self._name, modules[self._name], stages, separate, later, timers, device)
 
     def run(
@@ -120,82 +120,82 @@ class StepRunner:
 
         Every rank must then ask for the result, once. Its `times` are empty: the method `times` gives them.
         """
-        rounds, tally = rounds or {}, LossAccumulator(self._device)
+        rounds, accumulator = rounds or {}, LossAccumulator(self._device)
         for module in self._modules.values():
             module.start_param_gather()
             for chunk in module.chunks:
                 chunk.train(training)
                 if training:
                     chunk.zero_grad_buffer()
-        for name, link in self._links.items():
+        for name, bridge in self._bridges.items():
             inputs = (batch["modality_inputs"][name]["inputs"] for batch in micro_batches)
-            link.begin((media["route"] for media in rounds[name]), inputs, training)
+            bridge.begin((media["route"] for media in rounds[name]), inputs, training)
 
-        self._clock.start()
+        self._timer.start()
         with torch.set_grad_enabled(training):
-            features = {name: self._encode_ahead(name, rounds[name], seed) for name in self._colocated}
+            features = {name: self._colocated_forward(name, rounds[name], seed) for name in self._colocated}
             seed(self._name)
             if self._name == "language":
-                self._pipeline.run(partial(self._language_step, forward_step, tally), micro_batches, training)
+                self._pipeline.run(partial(self._language_step, forward_step, accumulator), micro_batches, training)
             else:
                 # A frozen encoder, or a frozen stage of one, only ever goes forward.
                 backward = training and self._modules[self._name].trainable
                 self._pipeline.run(lambda media, stage: (stage(next(media)), None), rounds[self._name], backward)
             for name in self._colocated:
-                self._backward_behind(name, features.pop(name))
+                self._colocated_backward(name, features.pop(name))
         for module in self._modules.values():
             module.finish_param_gather()  # In case the passes left a module out.
         if training:
             self._finalize_gradients()
-        totals = tally.reduce(reduction, self._report_names)
+        totals = accumulator.reduce(reduction, self._report_names)
 
         def result() -> StepResult:
-            self._clock.switch(None)  # In the reduction, a module that finished early has waited for the others.
-            return StepResult(*totals(), {}, tally.losses, tally.first_choices)
+            self._timer.switch(None)  # In the reduction, a module that finished early has waited for the others.
+            return StepResult(*totals(), {}, accumulator.losses, accumulator.first_choices)
 
         return result
 
     def times(self, reduction: Reduction) -> Pending[dict[str, tuple[float, float]]]:
         """Gives the seconds that each module's busiest rank computed and waited for the latest result."""
-        return self._clock.collect(["language", *self._placements], self._modules, reduction)
+        return self._timer.collect(["language", *self._placements], self._modules, reduction)
 
     def _language_step(
-        self, forward_step: StepFunction, tally: LossAccumulator, batches: Iterator[Any], stage: Stage
+        self, forward_step: StepFunction, accumulator: LossAccumulator, batches: Iterator[Any], stage: Stage
     ) -> Any:
-        for link in self._links.values() if stage.takes_media else ():
-            link.next_micro_batch()
+        for bridge in self._bridges.values() if stage.takes_media else ():
+            bridge.next_micro_batch()
         output, loss_function = forward_step(batches, stage)
         # Tensor- and context-parallel ranks all see the whole row's loss, so one of them counts it.
-        counts = self._modules["language"].groups.tp_cp.rank() == 0
-        return output, partial(tally.score, loss_function, stage, counts)
+        accumulate = self._modules["language"].groups.tp_cp.rank() == 0
+        return output, partial(accumulator.compute_loss, loss_function, stage, accumulate)
 
     def _features(self, name: str, media: Mapping[str, Any]) -> Tensor | None:
-        if name in self._links:
-            return self._links[name].features(media["inputs"])
-        self._clock.switch(name)
+        if name in self._bridges:
+            return self._bridges[name].features(media["inputs"])
+        self._timer.switch(name)
         features = self._encoders[name](media)
-        self._clock.switch("language")
+        self._timer.switch("language")
         if features.requires_grad:
-            features.register_hook(lambda grad: self._clock.switch(name))
+            features.register_hook(lambda grad: self._timer.switch(name))
         return features if len(features) or features.requires_grad else None
 
-    def _encode_ahead(self, name: str, rounds: Rounds, seed: Callable[[str], None]) -> list[Tensor]:
+    def _colocated_forward(self, name: str, rounds: Rounds, seed: Callable[[str], None]) -> list[Tensor]:
         """Encodes the whole step first, so that any pipeline can then run on the features as on plain inputs."""
         seed(name)
-        self._clock.switch(name)
+        self._timer.switch(name)
         features = [self._encoders[name](media) for media in rounds]
-        self._clock.switch(None)
+        self._timer.switch(None)
         for rows in features:
-            self._links[name].send_forward(rows)
-        return features if self._links[name].goes_back else []
+            self._bridges[name].send_forward(rows)
+        return features if self._bridges[name].has_backward else []
 
-    def _backward_behind(self, name: str, features: list[Tensor]) -> None:
-        grads = [self._links[name].recv_backward() for _ in features]
-        self._clock.switch(name)
+    def _colocated_backward(self, name: str, features: list[Tensor]) -> None:
+        grads = [self._bridges[name].recv_backward() for _ in features]
+        self._timer.switch(name)
         for rows, grad in zip(features, grads, strict=True):
             if rows.requires_grad:
                 rows.backward(grad)
-        self._clock.switch(None)
+        self._timer.switch(None)
 
     def _finalize_gradients(self) -> None:
         for name, module in self._modules.items():

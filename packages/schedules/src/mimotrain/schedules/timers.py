@@ -15,7 +15,7 @@ from .reduction import Pending, Reduction
 _IGNORED = SimpleNamespace(start=lambda **unused: None, stop=lambda: None)
 
 
-class Clock:
+class ModuleTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._marks: list[tuple[str | None, Any]] = []
@@ -40,7 +40,7 @@ class Clock:
         self.switch(None)
 
     def collect(
-        self, modules: Sequence[str], held: Collection[str], reduction: Reduction
+        self, modules: Sequence[str], local_modules: Collection[str], reduction: Reduction
     ) -> Pending[dict[str, tuple[float, float]]]:
         """Gives the seconds that each module's busiest rank computed and waited, from `start` to the last switch."""
         cuda = self._device.type == "cuda"
@@ -49,8 +49,8 @@ class Clock:
         spent: defaultdict[str | None, float] = defaultdict(float)
         for (module, start), (_, end) in pairwise(self._marks):
             spent[module] += start.elapsed_time(end) / 1000 if cuda else end - start
-        computing = reduction.gather([spent[name] if name in held else 0 for name in modules])
-        waiting = reduction.gather([spent[None] if name in held else torch.inf for name in modules])
+        computing = reduction.gather([spent[name] if name in local_modules else 0 for name in modules])
+        waiting = reduction.gather([spent[None] if name in local_modules else torch.inf for name in modules])
         return lambda: {
             name: (float(computing()[:, index].max()), float(waiting()[:, index].min()))
             for index, name in enumerate(modules)

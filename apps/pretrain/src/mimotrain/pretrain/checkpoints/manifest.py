@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint's files are not the ones that were written."""
 
 
@@ -51,21 +51,21 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Raises `Damaged` unless the manifest is whole, and every file is there at its full size."""
+        """Raises `DamagedCheckpoint` unless the manifest is whole, and every file is there at its full size."""
         try:
             content = json.loads((folder / MANIFEST).read_bytes())
             version, digest = content["format_version"], content.pop("sha256", None)
         except FileNotFoundError:
-            raise Damaged(f"it has no {MANIFEST}") from None
+            raise DamagedCheckpoint(f"it has no {MANIFEST}") from None
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"its {MANIFEST} cannot be parsed") from None
+            raise DamagedCheckpoint(f"its {MANIFEST} cannot be parsed") from None
         # Neither of these is damage: falling back to an older checkpoint would throw work away.
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ConfigError(
                 f"{folder} has format {version}, and this mimotrain reads up to {FORMAT_VERSION}. Upgrade."
             )
         if digest != _digest(content):
-            raise Damaged(f"its {MANIFEST} does not match its checksum")
+            raise DamagedCheckpoint(f"its {MANIFEST} does not match its checksum")
         try:
             manifest = cls.model_validate(content)
         except ValidationError as error:
@@ -74,9 +74,9 @@ class Manifest(BaseModel):
             raise ConfigError(f"{folder} may come from a newer mimotrain: {where}: {first['msg']}.") from None
         for name, stored in manifest.files.items():
             if not (folder / name).is_file():
-                raise Damaged(f"{name} is missing")
+                raise DamagedCheckpoint(f"{name} is missing")
             if (size := (folder / name).stat().st_size) != stored.size:
-                raise Damaged(f"{name} has {size:,} bytes of {stored.size:,}")
+                raise DamagedCheckpoint(f"{name} has {size:,} bytes of {stored.size:,}")
         return manifest
 
     def altered_files(self, folder: Path, part: int = 0, parts: int = 1) -> list[str]:

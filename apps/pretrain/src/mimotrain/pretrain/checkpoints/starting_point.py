@@ -20,13 +20,13 @@ class StartingPoint:
     changes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, config: Config, altered: store.ContentCheck | None = None) -> Self:
-        """Raises if the checkpoint does not fit the config. Without `altered`, only the files' sizes are checked."""
-        if checkpoint := store.newest(config.output_dir, altered):
+    def of(cls, config: Config, check_content: store.ContentCheck | None = None) -> Self:
+        """Raises if the checkpoint does not fit the config. Without `check_content`, only the files' sizes are checked."""
+        if checkpoint := store.newest(config.output_dir, check_content):
             changes = resumed_changes(checkpoint, config)
             return cls(checkpoint, ("language", *config.model.encoders), checkpoint.manifest, tuple(changes))
         if path := config.checkpoint.pretrained_checkpoint:
-            checkpoint = store.named(Path(path).expanduser(), "checkpoint.pretrained_checkpoint", altered)
+            checkpoint = store.find_at(Path(path).expanduser(), "checkpoint.pretrained_checkpoint", check_content)
             return cls(checkpoint, tuple(pretrained_modules(checkpoint, config)))
         return cls()
 

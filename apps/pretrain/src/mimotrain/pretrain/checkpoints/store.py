@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mimotrain.pretrain.checkpoints.manifest import MANIFEST, Damaged, Manifest
+from mimotrain.pretrain.checkpoints.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from mimotrain.pretrain.config import ConfigError
 
 _NAME = re.compile(r"step-(\d+)")
@@ -17,14 +17,14 @@ _NAME = re.compile(r"step-(\d+)")
 class Checkpoint:
     path: Path
     manifest: Manifest
-    passed_over: dict[Path, str]
-    """The newer checkpoints that are damaged, each with its fault."""
+    damaged_newer: dict[Path, str]
+    """The newer checkpoints that are damaged, each with its damage."""
 
     @property
     def warnings(self) -> list[str]:
         return [
-            f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it."
-            for folder, fault in self.passed_over.items()
+            f"warning: {folder} is damaged: {damage}. Taking the checkpoint before it."
+            for folder, damage in self.damaged_newer.items()
         ]
 
 
@@ -36,12 +36,12 @@ def folder_for(output_dir: Path, step: int) -> Path:
     return output_dir / "checkpoints" / f"step-{step:07d}"
 
 
-def newest(output_dir: Path, altered: ContentCheck | None = None) -> Checkpoint | None:
+def newest(output_dir: Path, check_content: ContentCheck | None = None) -> Checkpoint | None:
     """The newest checkpoint that is whole, or None if the run has none at all."""
-    return _first_whole(_newest_first(output_dir), altered)
+    return _first_whole(_newest_first(output_dir), check_content)
 
 
-def named(path: Path, key: str, altered: ContentCheck | None = None) -> Checkpoint:
+def find_at(path: Path, key: str, check_content: ContentCheck | None = None) -> Checkpoint:
     """The checkpoint at `path`, or the newest of the run there. `key` says where the user gave the path."""
     if not path.is_dir():
         raise ConfigError(f"{key} {path} is not a folder.")
@@ -49,7 +49,7 @@ def named(path: Path, key: str, altered: ContentCheck | None = None) -> Checkpoi
         folders = [path]
     else:
         folders = _newest_first(path.parent if path.name == "checkpoints" else path)
-    if checkpoint := _first_whole(folders, altered):
+    if checkpoint := _first_whole(folders, check_content):
         return checkpoint
     raise ConfigError(f"{key} {path} holds no checkpoint. Give a run's output_dir, or a folder in its checkpoints/.")
 
@@ -59,19 +59,19 @@ def _newest_first(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def _first_whole(folders: list[Path], altered: ContentCheck | None) -> Checkpoint | None:
+def _first_whole(folders: list[Path], check_content: ContentCheck | None) -> Checkpoint | None:
     damaged: dict[Path, str] = {}
     for folder in folders:
         try:
             manifest = Manifest.read(folder)
-            if altered and (names := altered(manifest, folder)):
-                raise Damaged(f"{names[0]} does not match its checksum")
+            if check_content and (names := check_content(manifest, folder)):
+                raise DamagedCheckpoint(f"{names[0]} does not match its checksum")
             return Checkpoint(folder, manifest, damaged)
-        except Damaged as fault:
-            damaged[folder] = str(fault)
+        except DamagedCheckpoint as damage:
+            damaged[folder] = str(damage)
     if damaged:
-        faults = "".join(f"\n{folder} is damaged: {fault}." for folder, fault in damaged.items())
-        raise ConfigError(f"no checkpoint is whole.{faults}\nRestore one, or train into another output_dir.")
+        listing = "".join(f"\n{folder} is damaged: {damage}." for folder, damage in damaged.items())
+        raise ConfigError(f"no checkpoint is whole.{listing}\nRestore one, or train into another output_dir.")
     return None
 
 
@@ -110,7 +110,7 @@ def prune(output_dir: Path, keep: int) -> None:
         try:
             Manifest.read(folder)
             keep -= 1
-        except Damaged:
+        except DamagedCheckpoint:
             pass
 
 

@@ -27,14 +27,14 @@ def boxes(kind: str, values: Tensor, start: int, shape: torch.Size, pieces: Iter
     for piece in pieces:
         first, sizes = piece.rows.start * row, [side.stop - side.start for side in piece.box]
         begin, end = max(start, first), min(start + len(values), piece.rows.stop * row)
-        for corner, size in _split_run(sizes, begin - first, end - first):
+        for corner, size in _range_as_boxes(sizes, begin - first, end - first):
             view = values[begin - start :][: math.prod(size)].view(size)
             offset = [side.start + at for side, at in zip(piece.box, corner, strict=True)]
             yield _sharded(f"{kind}/{piece.name}", view, piece.shape, offset)
             begin += view.numel()
 
 
-def _split_run(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
+def _range_as_boxes(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
     """The corners and sizes of the boxes that a run of a flattened tensor's elements forms, in order."""
     row = math.prod(shape[1:])
     while begin < end:
@@ -44,7 +44,7 @@ def _split_run(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[lis
             begin += rows * row
         else:
             stop = min(row, within + end - begin)
-            yield from (([index, *corner], [1, *size]) for corner, size in _split_run(shape[1:], within, stop))
+            yield from (([index, *corner], [1, *size]) for corner, size in _range_as_boxes(shape[1:], within, stop))
             begin += stop - within
 
 

@@ -6,18 +6,18 @@ import os
 
 from mimotrain import pgroups
 from mimotrain.pretrain.commands.arguments import add_nproc, add_overrides, rank_count
-from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError, module_shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_argument(parser)
     add_overrides(parser)
     add_nproc(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_run(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision")
+    checkpoint, config = open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision")
     if not config.data.valid:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
     pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))

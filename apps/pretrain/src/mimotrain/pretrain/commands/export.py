@@ -5,19 +5,19 @@ import os
 from pathlib import Path
 
 from mimotrain.pretrain.commands.arguments import add_overrides
-from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_argument(parser)
     parser.add_argument("folder", metavar="DIR", type=Path, help="a folder that is new or empty")
     add_overrides(parser)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_run(args, r"data\.seq_length")
+    checkpoint, config = open_checkpoint(args, r"data\.seq_length")
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
     if args.folder.resolve() == Path.cwd():

@@ -3,13 +3,13 @@
 import argparse
 
 from mimotrain.pretrain.commands.arguments import add_overrides, positive
-from mimotrain.pretrain.commands.runs import add_run, open_run
+from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError
 from mimotrain.pretrain.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_argument(parser)
     add_overrides(parser)
     parser.add_argument("--prompt", metavar="TEXT", required=True, help="may hold <image> and <audio> markers")
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.chat is False and (args.image or args.audio):
         raise ConfigError("--no-chat cannot take --image or --audio, which go in a user's turn.")
-    checkpoint, config = open_run(args, r"data\.(seq_length|max_image_pixels|max_audio_seconds)|precision")
+    checkpoint, config = open_checkpoint(args, r"data\.(seq_length|max_image_pixels|max_audio_seconds)|precision")
     from mimotrain.pretrain.inference.generate import generate
 
     chat = bool(args.image or args.audio) or (checkpoint.manifest.conversations if args.chat is None else args.chat)

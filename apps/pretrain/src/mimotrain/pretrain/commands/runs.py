@@ -10,16 +10,16 @@ from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.config import Config, ConfigError, differences, overridden
 
 
-def add_run(parser: argparse.ArgumentParser) -> None:
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's output_dir, or one of its checkpoints")
 
 
-def open_run(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoint, Config]:
+def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoint, Config]:
     """The newest whole checkpoint, and its config with the overrides and without its layout.
 
     `uses` is a pattern for the start of the keys that the command reads, besides the places of pretrained files.
     """
-    checkpoint = store.named(args.run, "RUN", Manifest.altered_files)
+    checkpoint = store.find_at(args.run, "RUN", Manifest.altered_files)
     for warning in checkpoint.warnings:
         print(warning, file=sys.stderr)
     stored = overridden(checkpoint.manifest.config, ["parallel=null", "train.eval_interval=null"])

@@ -64,14 +64,14 @@ class StepLoader:
 
 
 class Steps(Iterator[StepData]):
-    """Iterates over a feed's steps. A record that any rank fails to decode loses its targets on all, or stops all.
+    """Iterates over a loader's steps. A record that any rank fails to decode loses its targets on all, or stops all.
 
     Only the ranks that decode a file can see that it is damaged. After `read_ahead` they have said so in the previous
     step's reduction, so that a step of sound records needs no exchange of its own, and no step has to run twice.
     """
 
-    def __init__(self, feed: StepLoader, loaded: Iterator[StepData]) -> None:
-        self._feed, self._loaded = feed, loaded
+    def __init__(self, loader: StepLoader, loaded: Iterator[StepData]) -> None:
+        self._loader, self._loaded = loader, loaded
         self._ahead: tuple[StepData | Exception, Pending[bool]] | None = None
 
     def read_ahead(self, reduction: Reduction) -> None:
@@ -87,10 +87,10 @@ class Steps(Iterator[StepData]):
         (step, may_have_failed), self._ahead = self._ahead or (next(self._loaded), lambda: True), None
         if isinstance(step, Exception):
             raise step
-        feed = self._feed
-        if may_have_failed() and (found := feed.world.share(step.failed or None)):
+        loader = self._loader
+        if may_have_failed() and (found := loader.world.share(step.failed or None)):
             failures = {sample_id: why for theirs in found.values() for sample_id, why in theirs.items()}
             step.skip(failures)
-            feed.skipped.update(failures)
-            feed.corpus.check_skipped(feed.skipped)
+            loader.skipped.update(failures)
+            loader.corpus.check_skipped(loader.skipped)
         return step

@@ -75,7 +75,7 @@ class ConsoleHook(Hook):
                 self._show(example)
             self._print("")
             self._print(f"Held-out {_scores(self._evaluation)}", "bold")
-        elapsed = _clock(time.monotonic() - self._started)
+        elapsed = _duration(time.monotonic() - self._started)
         self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
         if reason := self._recent[-1].stopped_by:
             resume = "The same command resumes from the newest checkpoint."
@@ -87,7 +87,7 @@ class ConsoleHook(Hook):
         seconds = fmean(record.step_time_s for record in self._recent)
         tokens = fmean(record.real_tokens for record in self._recent)
         left = (self._train_iters - self._recent[-1].step) * seconds
-        return f"{tokens / seconds if seconds else 0:,.0f} tokens/s  {_clock(left)} left"
+        return f"{tokens / seconds if seconds else 0:,.0f} tokens/s  {_duration(left)} left"
 
     def _warn(self, messages: Iterable[str]) -> None:
         for message in messages:
@@ -122,5 +122,5 @@ def _clipped(text: str) -> str:
     return text[:EXAMPLE_WIDTH] + "..." * (len(text) > EXAMPLE_WIDTH)
 
 
-def _clock(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))

@@ -20,5 +20,13 @@ def load_session(checkpoint: Checkpoint, config: Config) -> Session:
     modules = context.build(description_of(config, tokenizer), lambda name: None, training=False)
     TensorReader(checkpoint.path).fill(weight_boxes(modules))
     context.finish_loading(modules)
-    step, progress = with_state(default_forward_step), checkpoint.manifest.progress
-    return Session(config, world, context, tokenizer, step, modules, context.runner(modules), progress)
+    return Session(
+        config=config,
+        world=world,
+        context=context,
+        tokenizer=tokenizer,
+        forward_step=with_state(default_forward_step),
+        modules=modules,
+        runner=context.runner(modules),
+        progress=checkpoint.manifest.progress,
+    )

@@ -114,7 +114,7 @@ class Optimizer:
     def update(self, targets: float, grad_norm: float) -> None:
         """Divides and clips the gradients, in one pass, and updates. Call `gradient_norms` first."""
         clip = min(1.0, self._settings.clip_grad / (grad_norm + 1e-6)) if self._settings.clip_grad else 1.0
-        scale_gradients((shard for held in self.shards.values() for shard in held), clip / targets)
+        scale_gradients((shard for shards in self.shards.values() for shard in shards), clip / targets)
         for optimizer in self._optimizers.values():
             optimizer.step_with_ready_grads()
         self.updates += 1

@@ -14,7 +14,7 @@ from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.schedules import ParallelModule, Pending, Reduction, StepResult, StepRunner
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Session:
     config: Config
     world: pgroups.World

@@ -12,7 +12,7 @@ _LOSSES_BEFORE_SPIKES = 5
 _RECORDS_SHOWN = 8
 
 
-def fault(run: Run, data: StepData, result: StepResult, grad_norms: Mapping[str, float]) -> str | None:
+def find_problem(run: Run, data: StepData, result: StepResult, grad_norms: Mapping[str, float]) -> str | None:
     """What is wrong with a step, and on which ranks and records. Every rank must call this, and gets one answer."""
     factor, limit = run.config.train.loss_spike_factor, math.inf
     if factor and len(run.recent_losses) >= _LOSSES_BEFORE_SPIKES:
@@ -26,8 +26,8 @@ def fault(run: Run, data: StepData, result: StepResult, grad_norms: Mapping[str,
         if math.isfinite(result.loss_sum):
             what += f", more than train.loss_spike_factor {factor:g} x the recent median"
         scored = zip(data.micro_batches, result.micro_batch_losses, strict=False)
-        mine = [i for batch, loss in scored if is_bad(*loss.tolist()) for i in batch["sample_ids"].tolist()]
-        found = run.world.share(mine or None)
+        bad_ids = [i for batch, loss in scored if is_bad(*loss.tolist()) for i in batch["sample_ids"].tolist()]
+        found = run.world.share(bad_ids or None)
         where = f" on rank {', '.join(map(str, found))}" if found else ""
         return f"{what}{where}, for {_records(run, (i for ids in found.values() for i in ids))}"
 
@@ -40,6 +40,6 @@ def fault(run: Run, data: StepData, result: StepResult, grad_norms: Mapping[str,
 
 
 def _records(run: Run, sample_ids: Iterable[int]) -> str:
-    names = [run.train.corpus.name_of(sample_id) for sample_id in sample_ids]
+    names = [run.train_loader.corpus.name_of(sample_id) for sample_id in sample_ids]
     more = f"; and {len(names) - _RECORDS_SHOWN} more" if len(names) > _RECORDS_SHOWN else ""
     return "; ".join(names[:_RECORDS_SHOWN]) + more if names else "a micro-batch without samples"

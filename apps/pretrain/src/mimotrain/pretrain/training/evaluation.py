@@ -16,35 +16,37 @@ from mimotrain.schedules import Reduction
 _EXAMPLES = 5
 
 
-class Evaluation(Hook):
+class EvaluationHook(Hook):
     """Evaluates at every `train.eval_interval` and after the run's final step, and tells the listeners."""
 
-    def __init__(self, run: Run, listeners: Sequence[Hook], rescue: Callable[[], None]) -> None:
-        self._run, self._listeners, self._rescue = run, listeners, rescue
+    def __init__(self, run: Run, listeners: Sequence[Hook], save_before_error: Callable[[], None]) -> None:
+        self._run, self._listeners, self._save_before_error = run, listeners, save_before_error
 
     def after_step(self, record: StepRecord) -> None:
         run, interval = self._run, self._run.config.train.eval_interval
-        if run.valid and (record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)):
+        if run.valid_loader and (
+            record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)
+        ):
             try:
-                result = evaluate(run, run.valid, record.global_batch_size)
+                result = evaluate(run, run.valid_loader, record.global_batch_size)
             except DataError:  # Raised on every rank. A bad held-out record must not cost the training so far.
-                self._rescue()
+                self._save_before_error()
                 raise
             for listener in self._listeners:
                 listener.after_evaluation(result)
 
 
-def evaluate(run: Session, feed: StepLoader, size: int) -> EvalRecord:
+def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
     """Takes the samples `size` at a time, which changes no result."""
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    verdicts: Counter[bool] = Counter()
+    exact_matches: Counter[bool] = Counter()
     examples: dict[int, Example] = {}
     bad: dict[int, str] = {}
-    steps = feed.steps(batched(range(len(feed.corpus)), size))
+    steps = loader.steps(batched(range(len(loader.corpus)), size))
     for step in steps:
-        reduction = Reduction(run.world.device)
-        pending = run.run_micro_batches(step, reduction, training=False)
+        reduction = Reduction(session.world.device)
+        pending = session.run_micro_batches(step, reduction, training=False)
         steps.read_ahead(reduction)
         reduction.run()
         result = pending()
@@ -54,34 +56,34 @@ def evaluate(run: Session, feed: StepLoader, size: int) -> EvalRecord:
         bad.update(step.skipped)
         for batch, choices in zip(step.micro_batches, result.first_choices, strict=False):
             for sample_id, expected, chosen in _answers(batch, choices):
-                verdicts[expected == chosen] += 1
-                if sample_id < _EXAMPLES and (turns := feed.corpus.turns(sample_id)):
-                    answer = _greedy_answer(run, expected, chosen)
-                    examples[sample_id] = Example(feed.corpus.name_of(sample_id), *turns, answer)
+                exact_matches[expected == chosen] += 1
+                if sample_id < _EXAMPLES and (turns := loader.corpus.turns(sample_id)):
+                    answer = _greedy_answer(session, expected, chosen)
+                    examples[sample_id] = Example(loader.corpus.name_of(sample_id), *turns, answer)
 
-    everyone = run.world.share((verdicts, examples)).values()
-    verdicts = sum((theirs for theirs, _ in everyone), Counter[bool]())
-    examples = {sample_id: example for _, theirs in everyone for sample_id, example in theirs.items()}
+    all_ranks = session.world.share((exact_matches, examples)).values()
+    exact_matches = sum((theirs for theirs, _ in all_ranks), Counter[bool]())
+    examples = {sample_id: example for _, theirs in all_ranks for sample_id, example in theirs.items()}
     means = {f"valid_{name}": sums[name] / count for name, count in counts.items() if count}
     return EvalRecord(
-        step=run.progress.step,
+        step=session.progress.step,
         valid_loss=means.pop("valid_loss", float("nan")),
-        valid_accuracy=verdicts[True] / verdicts.total() if verdicts else None,
+        valid_accuracy=exact_matches[True] / exact_matches.total() if exact_matches else None,
         examples=tuple(examples[sample_id] for sample_id in sorted(examples)),
         bad_records=tuple(bad.values()),
         metrics=means,
     )
 
 
-def _greedy_answer(run: Session, expected: list[int], chosen: list[int]) -> str:
+def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> str:
     """What the model would write, up to its first mistake: later choices follow the true tokens, not its own."""
     tokens: list[int] = []
     for right, token in zip(expected, chosen, strict=True):
         tokens.append(token)
-        if token != right or token == run.tokenizer.eos_token_id:
+        if token != right or token == session.tokenizer.eos_token_id:
             break
-    text = str(run.tokenizer.decode(tokens, skip_special_tokens=True))
-    return text if tokens[-1] in (expected[len(tokens) - 1], run.tokenizer.eos_token_id) else f"{text}..."
+    text = str(session.tokenizer.decode(tokens, skip_special_tokens=True))
+    return text if tokens[-1] in (expected[len(tokens) - 1], session.tokenizer.eos_token_id) else f"{text}..."
 
 
 def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, list[int], list[int]]]:

@@ -13,14 +13,14 @@ from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
 from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
-from mimotrain.pretrain.training.evaluation import Evaluation
+from mimotrain.pretrain.training.evaluation import EvaluationHook
 from mimotrain.pretrain.training.output_dir import lock_output_dir
 from mimotrain.pretrain.training.run import Run
-from mimotrain.pretrain.training.saving import Saving
+from mimotrain.pretrain.training.saving import CheckpointHook
 from mimotrain.pretrain.training.setup import set_up
 from mimotrain.pretrain.training.step import train_step
 from mimotrain.pretrain.training.stopping import Stopper
-from mimotrain.pretrain.training.summary import describe
+from mimotrain.pretrain.training.summary import run_info
 from mimotrain.schedules import Reduction
 
 
@@ -41,9 +41,10 @@ def pretrain(
         run = set_up(config, world, stateful_step, groups)
         ending.enter_context(stopper.signals)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
-        saving = Saving(run)
+        checkpointing = CheckpointHook(run)
         # Saving comes last, so that a step with a checkpoint has all of its lines.
-        hooks, info = [*listeners, Evaluation(run, listeners, rescue=saving.rescue), saving], describe(run)
+        hooks = [*listeners, EvaluationHook(run, listeners, checkpointing.save_before_error), checkpointing]
+        info = run_info(run)
         for hook in hooks:
             hook.before_run(info)
             ending.callback(hook.after_run)
@@ -58,7 +59,7 @@ def pretrain(
 
 
 def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
-    started, steps = time.perf_counter(), run.train.steps(_samples_by_step(run))
+    started, steps = time.perf_counter(), run.train_loader.steps(_samples_by_step(run))
 
     def add_flags(reduction: Reduction) -> None:
         steps.read_ahead(reduction)
@@ -77,5 +78,5 @@ def _samples_by_step(run: Run) -> Iterator[list[int]]:
     consumed = run.progress.consumed_samples
     while consumed < run.plan.horizon.train_samples:
         size = run.plan.schedule.batch_size(consumed)
-        yield run.train.corpus.sample_ids(run.config.seed, consumed, size)
+        yield run.train_loader.corpus.sample_ids(run.config.seed, consumed, size)
         consumed += size

@@ -10,12 +10,12 @@ from mimotrain.pretrain.runtime.optimizer import Optimizer
 from mimotrain.pretrain.runtime.session import Session
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Run(Session):
-    origin: StartingPoint
+    starting_point: StartingPoint
     plan: Plan
-    train: StepLoader
-    valid: StepLoader | None
+    train_loader: StepLoader
+    valid_loader: StepLoader | None
     optimizer: Optimizer
     recent_losses: deque[float] = field(default_factory=lambda: deque(maxlen=20))
     """What a spike is measured against."""

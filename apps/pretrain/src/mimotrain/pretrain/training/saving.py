@@ -15,7 +15,7 @@ from mimotrain.pretrain.training.output_dir import write_config
 from mimotrain.pretrain.training.run import Run
 
 
-class Saving(Hook):
+class CheckpointHook(Hook):
     """Saves at every `checkpoint.save_interval`, and before the run stops."""
 
     def __init__(self, run: Run) -> None:
@@ -24,8 +24,10 @@ class Saving(Hook):
     def before_run(self, info: RunInfo) -> None:
         if info.rank == 0 and info.progress.step < info.train_iters:
             write_config(self._run.config)
-            origin = self._run.origin
-            for folder in origin.checkpoint.passed_over if origin.checkpoint and origin.resumed else ():
+            starting_point = self._run.starting_point
+            for folder in (
+                starting_point.checkpoint.damaged_newer if starting_point.checkpoint and starting_point.resumed else ()
+            ):
                 store.set_aside(folder)
 
     def after_step(self, record: StepRecord) -> None:
@@ -33,7 +35,7 @@ class Saving(Hook):
         if settings.save and (record.last or (settings.save_interval and record.step % settings.save_interval == 0)):
             save(self._run)
 
-    def rescue(self) -> None:
+    def save_before_error(self) -> None:
         """Saves a run that an error is about to end, although its weights are sound."""
         if self._run.config.checkpoint.save:
             save(self._run)
@@ -45,7 +47,7 @@ def save(run: Run) -> None:
     folder = store.folder_for(output_dir, run.progress.step)
     draft = store.draft_of(folder)
 
-    def together(action: Callable[[], object], acting: bool) -> None:
+    def collectively(action: Callable[[], object], acting: bool) -> None:
         """Waits for `action` to be done, and raises its failure on every rank."""
         problem = None
         try:
@@ -71,11 +73,11 @@ def save(run: Run) -> None:
         if keep := run.config.checkpoint.keep_last:
             store.prune(output_dir, keep)
 
-    together(lambda: store.begin(folder), world.rank == 0)
-    together(lambda: list(draft.parent.iterdir()), True)  # Makes a network file system look again.
-    together(write, True)
+    collectively(lambda: store.begin(folder), world.rank == 0)
+    collectively(lambda: list(draft.parent.iterdir()), True)  # Makes a network file system look again.
+    collectively(write, True)
     everyone = world.share({path.name: StoredFile.of(path) for path in draft.glob(f"__{world.rank}_*")})
-    together(commit, world.rank == 0)
+    collectively(commit, world.rank == 0)
 
 
 def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
@@ -86,9 +88,9 @@ def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
         batch_sizes=[phase for phase in run.plan.schedule.phases if phase.step <= run.progress.step],
         recent_losses=list(run.recent_losses),
         bad_steps_in_a_row=run.bad_steps_in_a_row,
-        data_fingerprint=run.train.fingerprint,
-        conversations=run.train.corpus.turns(0) is not None or bool(run.config.model.encoders),
-        skipped_records=sorted(run.train.skipped),
+        data_fingerprint=run.train_loader.fingerprint,
+        conversations=run.train_loader.corpus.turns(0) is not None or bool(run.config.model.encoders),
+        skipped_records=sorted(run.train_loader.skipped),
         files=files,
     )
 

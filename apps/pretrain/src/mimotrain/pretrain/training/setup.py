@@ -2,12 +2,12 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
+from mimotrain.data_collate import Sources
 from mimotrain.mimo_models import WeightSource, starting_weights
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -33,24 +33,24 @@ def set_up(
         groups, parallel = pgroups.adopt_groups(world, groups, config.parallel, gloo_groups=False)
         config = config.model_copy(update={"parallel": parallel})
 
-    def altered(manifest: Manifest, folder: Path) -> list[str]:
+    def check_content(manifest: Manifest, folder: Path) -> list[str]:
         found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)
         return [name for names in found.values() for name in names]
 
     if len(seen := set(world.share(str(getattr(store.newest(config.output_dir), "path", "none"))).values())) > 1:
         raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
-    origin = StartingPoint.of(config, altered)
-    plan = origin.plan(config, world.size)
+    starting_point = StartingPoint.of(config, check_content)
+    plan = starting_point.plan(config, world.size)
     context = RankContext.create(config, world, plan.rank_map, groups)
     tokenizer, encoders = tokenizer_of(config), media_encoders(config)
 
-    def feed(source: Any) -> StepLoader:
+    def open_loader(source: Sources) -> StepLoader:
         return StepLoader(
             open_source(source, config, tokenizer, encoders), context.share(), world, flops_of(config, tokenizer)
         )
 
-    train, valid = feed(config.data.train), feed(config.data.valid) if config.data.valid else None
-    if origin.resumed and origin.resumed.data_fingerprint != train.fingerprint:
+    train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
+    if starting_point.resumed and starting_point.resumed.data_fingerprint != train.fingerprint:
         raise ConfigError(
             f"data.train {config.data.train} does not give the samples that {config.output_dir} was trained on, so the "
             "run has no place in it.\nTo go on with other data, set another output_dir and "
@@ -58,21 +58,34 @@ def set_up(
         )
 
     description = description_of(config, tokenizer)
-    reader = TensorReader(origin.checkpoint.path) if origin.checkpoint else None
+    reader = TensorReader(starting_point.checkpoint.path) if starting_point.checkpoint else None
 
     def weights(name: str) -> WeightSource | None:
-        return None if name in origin.modules else starting_weights(description, name, config.seed)
+        return None if name in starting_point.modules else starting_weights(description, name, config.seed)
 
     modules = context.build(description, weights)
-    stored = {name: module for name, module in modules.items() if name in origin.modules}
-    unread = weight_boxes(stored)
-    if reader and not origin.resumed:  # Before the optimizer copies its master weights from them.
-        reader.fill(unread)
+    stored = {name: module for name, module in modules.items() if name in starting_point.modules}
+    weights_to_read = weight_boxes(stored)
+    if reader and not starting_point.resumed:  # Before the optimizer copies its master weights from them.
+        reader.fill(weights_to_read)
     optimizer = Optimizer(config, plan.horizon, modules, world.device)
-    session = (config, world, context, tokenizer, forward_step, modules, context.runner(modules), Progress())
-    run = Run(*session, origin, plan, train, valid, optimizer)
-    if reader and origin.resumed:
-        _resume(run, origin.resumed, reader, unread)
+    run = Run(
+        config=config,
+        world=world,
+        context=context,
+        tokenizer=tokenizer,
+        forward_step=forward_step,
+        modules=modules,
+        runner=context.runner(modules),
+        progress=Progress(),
+        starting_point=starting_point,
+        plan=plan,
+        train_loader=train,
+        valid_loader=valid,
+        optimizer=optimizer,
+    )
+    if reader and starting_point.resumed:
+        _resume(run, starting_point.resumed, reader, weights_to_read)
     context.finish_loading(stored)
     return run
 
@@ -80,9 +93,9 @@ def set_up(
 def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[ShardedTensor]) -> None:
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
     # Where the optimizer updates the model's own weights and not a copy, they are read once.
-    taken = {box.data.untyped_storage().data_ptr() for box in weights}
+    already_listed = {box.data.untyped_storage().data_ptr() for box in weights}
     state = state_boxes(run.modules, run.optimizer, saving=False)
-    reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in taken)])
+    reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in already_listed)])
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)
-    run.train.skipped.update(manifest.skipped_records)
+    run.train_loader.skipped.update(manifest.skipped_records)

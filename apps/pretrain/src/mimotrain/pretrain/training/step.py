@@ -8,7 +8,7 @@ from typing import Self
 
 from mimotrain.data_collate import StepData
 from mimotrain.pretrain.records import Progress, RunError, StepRecord
-from mimotrain.pretrain.training.bad_steps import fault
+from mimotrain.pretrain.training.bad_steps import find_problem
 from mimotrain.pretrain.training.run import Run
 from mimotrain.pretrain.training.throughput import throughput
 from mimotrain.schedules import Reduction, StepResult
@@ -20,7 +20,8 @@ class _Attempt:
 
     result: StepResult
     grad_norms: dict[str, float]
-    fault: str | None
+    problem: str | None
+    """Why the step is bad, or None if it is sound."""
 
     @classmethod
     def make(cls, run: Run, data: StepData) -> Self:
@@ -30,7 +31,7 @@ class _Attempt:
         reduction.run()
         result = pending()
         grad_norms = {name: norm / (result.targets or 1) for name, norm in norms().items()}
-        return cls(result, grad_norms, fault(run, data, result, grad_norms))
+        return cls(result, grad_norms, find_problem(run, data, result, grad_norms))
 
 
 def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Reduction], None]) -> StepRecord:
@@ -42,7 +43,7 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
     attempt, warnings = _checked_attempt(run, data, step)
     result, grad_norm = attempt.result, math.hypot(*attempt.grad_norms.values())
     loss = result.loss_sum / result.targets if result.targets else None
-    if loss is not None and not attempt.fault:
+    if loss is not None and not attempt.problem:
         run.optimizer.update(result.targets, grad_norm)
         run.recent_losses.append(loss)
 
@@ -69,7 +70,7 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
         global_batch_size=size,
         real_tokens=data.real_tokens,
         target_tokens=round(result.targets) if math.isfinite(result.targets) else 0,
-        skipped=loss is None or bool(attempt.fault),
+        skipped=loss is None or bool(attempt.problem),
         step_time_s=seconds,
         last=last,
         sample_ids=tuple(data.sample_ids),
@@ -80,22 +81,22 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
 
 
 def _checked_attempt(run: Run, data: StepData, step: int) -> tuple[_Attempt, list[str]]:
-    settings, attempt, verdict = run.config.train, _Attempt.make(run, data), ""
+    settings, attempt, rerun_note = run.config.train, _Attempt.make(run, data), ""
     warnings = []
-    if attempt.fault and settings.rerun_bad_steps:
+    if attempt.problem and settings.rerun_bad_steps:
         # The same data and the same random numbers give the same values, unless the hardware erred.
         first, attempt = attempt, _Attempt.make(run, data)
-        if not attempt.fault:
-            warnings.append(f"step {step}: {first.fault}. A rerun was sound, so the fault was transient.")
-        verdict = " A rerun failed too, so the fault is not transient."
-    run.bad_steps_in_a_row = run.bad_steps_in_a_row + 1 if attempt.fault else 0
+        if not attempt.problem:
+            warnings.append(f"step {step}: {first.problem}. A rerun was sound, so the fault was transient.")
+        rerun_note = " A rerun failed too, so the fault is not transient."
+    run.bad_steps_in_a_row = run.bad_steps_in_a_row + 1 if attempt.problem else 0
     if run.bad_steps_in_a_row > settings.skip_bad_steps:
         raise RunError(
-            f"step {step}: {attempt.fault}.{verdict}\nNo update was made. To pass over such steps, "
+            f"step {step}: {attempt.problem}.{rerun_note}\nNo update was made. To pass over such steps, "
             f"set train.skip_bad_steps to more than {settings.skip_bad_steps}."
         )
-    if attempt.fault:
-        warnings.append(f"step {step}: {attempt.fault}.{verdict} It was skipped.")
+    if attempt.problem:
+        warnings.append(f"step {step}: {attempt.problem}.{rerun_note} It was skipped.")
     return attempt, warnings
 
 

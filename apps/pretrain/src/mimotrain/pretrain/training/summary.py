@@ -9,13 +9,13 @@ from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.training.run import Run
 
 
-def describe(run: Run) -> RunInfo:
+def run_info(run: Run) -> RunInfo:
     """Every rank must call this."""
-    held: Counter[str] = Counter()
+    own_sizes: Counter[str] = Counter()
     for name, shards in run.optimizer.shards.items():
-        held[name] = sum(len(shard.weight) for shard in shards if shard.primary)
-    sizes = sum(run.world.share(held).values(), Counter[str]())
-    valid = f", {len(run.valid.corpus):,} held out" if run.valid else ""
+        own_sizes[name] = sum(len(shard.weight) for shard in shards if shard.primary)
+    sizes = sum(run.world.share(own_sizes).values(), Counter[str]())
+    valid = f", {len(run.valid_loader.corpus):,} own_sizes out" if run.valid_loader else ""
     steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
@@ -26,16 +26,16 @@ def describe(run: Run) -> RunInfo:
         f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {', '.join(f'{name} {size:,}' for name, size in sizes.items())} parameters",
-        f"data    {len(run.train.corpus):,} samples{valid}",
+        f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_pretrained(run), *_origin(run), *_idle_encoders(run), *run.plan.warnings)
+    notes = (*_pretrained(run), *_starting_point_notes(run), *_idle_encoders(run), *run.plan.warnings)
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
 
 
 def _pretrained(run: Run) -> Iterator[str]:
     for name in ("language", *run.config.model.encoders):
-        if (source := run.config.model.module(name).from_pretrained) and name not in run.origin.modules:
+        if (source := run.config.model.module(name).from_pretrained) and name not in run.starting_point.modules:
             yield f"weights {name} from {source}"
     for name, encoder in run.config.model.encoders.items():
         if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
@@ -43,23 +43,23 @@ def _pretrained(run: Run) -> Iterator[str]:
 
 
 def _idle_encoders(run: Run) -> Iterator[str]:
-    for name, placeholders in run.train.corpus.index.placeholders.items():
+    for name, placeholders in run.train_loader.corpus.index.placeholders.items():
         if not placeholders.any():
             yield f"warning: data.train has no media for the encoder {name}. If it should, check data.columns."
 
 
-def _origin(run: Run) -> Iterator[str]:
-    origin = run.origin
-    if not origin.checkpoint:
+def _starting_point_notes(run: Run) -> Iterator[str]:
+    starting_point = run.starting_point
+    if not starting_point.checkpoint:
         return
-    yield from origin.checkpoint.warnings
-    if not origin.resumed:
-        yield f"weights {', '.join(origin.modules)} from {origin.checkpoint.path}"
+    yield from starting_point.checkpoint.warnings
+    if not starting_point.resumed:
+        yield f"weights {', '.join(starting_point.modules)} from {starting_point.checkpoint.path}"
     elif run.progress.step == run.plan.horizon.train_iters:
         yield f"This run has already finished, at step {run.progress.step}. Make it longer, or set another output_dir."
     else:
-        yield f"resumed after step {run.progress.step}, from {origin.checkpoint.path}"
-        yield from (f"changed {change}" for change in origin.changes)
+        yield f"resumed after step {run.progress.step}, from {starting_point.checkpoint.path}"
+        yield from (f"changed {change}" for change in starting_point.changes)
 
 
 def _sizes(grid: Grid) -> str:

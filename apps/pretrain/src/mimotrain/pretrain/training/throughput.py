@@ -18,8 +18,8 @@ def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Cal
 
     The FLOPs leave out recomputation, and features that came from the cache.
     """
-    flops, saved = run.train.flops, 0.0
-    total = sum(sample_flops(run.train.corpus, flops, list(run.config.model.encoders), sample_ids))
+    flops, saved = run.train_loader.flops, 0.0
+    total = sum(sample_flops(run.train_loader.corpus, flops, list(run.config.model.encoders), sample_ids))
     for name, module in run.modules.items():
         if name != "language" and (cache := encoder_of(module).cache):
             saved += cache.take_hits() * flops.tower[name] / module.groups.tp_cp.size()

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from mimotrain.data_collate import Corpus, survey
 from mimotrain.pretrain.terminal import printable
 
-_RUN_CHARACTERS = 600
+_SPAN_CHARACTERS = 600
 
 
 def print_sources(key: str, corpus: Corpus) -> None:
@@ -26,12 +26,12 @@ def print_sources(key: str, corpus: Corpus) -> None:
 def list_bad_records(corpus: Corpus) -> set[int]:
     """Decode all media, print each bad record as it is found, and return their ids."""
     quiet = not (sys.stderr.isatty() and sys.stdout.isatty())
-    verdicts = track(survey(corpus), "Decoding", len(corpus), console=Console(), transient=True, disable=quiet)
+    problems = track(survey(corpus), "Decoding", len(corpus), console=Console(), transient=True, disable=quiet)
     bad = set()
-    for sample_id, verdict in enumerate(verdicts):
-        if verdict:
+    for sample_id, problem in enumerate(problems):
+        if problem:
             bad.add(sample_id)
-            print(f"  bad: {printable(verdict)}")
+            print(f"  bad: {printable(problem)}")
     print(f"  {len(bad):,} bad record(s)\n")
     return bad
 
@@ -61,10 +61,10 @@ def print_samples(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, bad: Colle
     for _, ids in corpus.sources:
         for sample_id in islice((i for i in ids if i not in bad), max(count, 0)):
             console.print(Text(f"  {printable(corpus.name_of(sample_id))}", "dim"))
-            console.print(Text.assemble("  ", *_runs(corpus, sample_id, tokenizer), "\n"))
+            console.print(Text.assemble("  ", *_styled_spans(corpus, sample_id, tokenizer), "\n"))
 
 
-def _runs(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
+def _styled_spans(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
     sample = corpus.sample(sample_id)
     # -1 is a target, -2 any other text, and the rest are the numbers of media items.
     kinds = np.where([False, *sample.targets], -1, -2)
@@ -72,12 +72,12 @@ def _runs(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) ->
         kinds[item.start : item.start + item.length] = number
     # The last label is padding, unless it is a target.
     tokens = sample.tokens if sample.targets[-1] else sample.tokens[:-1]
-    for kind, run in groupby(zip(kinds.tolist(), tokens.tolist(), strict=False), key=lambda pair: pair[0]):
+    for kind, span in groupby(zip(kinds.tolist(), tokens.tolist(), strict=False), key=lambda pair: pair[0]):
         if kind >= 0:
             item = sample.media[kind]
             yield printable(f"[{item.encoder} x {item.length}: {item.path.rpartition('/')[2]}]"), "cyan"
             continue
-        text = tokenizer.decode([token for _, token in run])
-        if len(text) > _RUN_CHARACTERS:
-            text = f"{text[: _RUN_CHARACTERS // 2]} … {text[-_RUN_CHARACTERS // 2 :]}"
+        text = tokenizer.decode([token for _, token in span])
+        if len(text) > _SPAN_CHARACTERS:
+            text = f"{text[: _SPAN_CHARACTERS // 2]} … {text[-_SPAN_CHARACTERS // 2 :]}"
         yield (f"⟦{printable(text)}⟧", "green") if kind == -1 else (printable(text), "")

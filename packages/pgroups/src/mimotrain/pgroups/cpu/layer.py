@@ -49,9 +49,9 @@ def install_cpu_layer() -> None:
         result = tensor_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    _answer_megatron("type", cuda_type)
-    _answer_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
-    _answer_megatron("record_stream", lambda tensor, stream: None)
+    _override_for_megatron("type", cuda_type)
+    _override_for_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
+    _override_for_megatron("record_stream", lambda tensor, stream: None)
     warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module=_PREFIX)
     # The one generator serves as both, so this warning would follow every dropout.
     logging.getLogger(f"{_PREFIX}.tensor_parallel.random").addFilter(
@@ -59,7 +59,7 @@ def install_cpu_layer() -> None:
     )
 
 
-def _answer_megatron(method: str, answer: Callable[..., Any]) -> None:
+def _override_for_megatron(method: str, answer: Callable[..., Any]) -> None:
     original = getattr(torch.Tensor, method)
 
     @functools.wraps(original)

@@ -25,13 +25,13 @@ class _View(ModuleType):
         return getattr(self._viewed, name)
 
 
-class _Idle:
+class _NoOpStream:
     """A stream or an event. Work on the CPU is done when its call returns, so there is nothing to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _nothing(self, *args: Any, **kwargs: Any) -> "_Idle":
+    def _nothing(self, *args: Any, **kwargs: Any) -> "_NoOpStream":
         return self
 
     record = record_event = synchronize = wait = wait_event = wait_stream = __enter__ = _nothing
@@ -97,7 +97,7 @@ class CpuDeviceMesh:
         return DeviceMesh.from_group(group, "cpu", **kwargs)
 
 
-_STREAM = _Idle()
+_STREAM = _NoOpStream()
 dist_view = _View(dist, all_gather=_all_gather, all_to_all_single=_all_to_all_single)
 torch_view = _View(
     torch,
@@ -112,8 +112,8 @@ torch_view = _View(
         current_device=lambda: CPU,
         current_stream=lambda device=None: _STREAM,
         default_stream=lambda device=None: _STREAM,
-        Stream=_Idle,
-        Event=_Idle,
+        Stream=_NoOpStream,
+        Event=_NoOpStream,
         stream=lambda stream: contextlib.nullcontext(),
         synchronize=lambda device=None: None,
         is_current_stream_capturing=lambda: False,

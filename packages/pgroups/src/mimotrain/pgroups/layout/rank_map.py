@@ -7,7 +7,7 @@ from typing import Self
 from ..settings import LayoutError, ParallelSettings
 from . import rules
 from .grid import Grid
-from .repair import way_out
+from .repair import suggest_repair
 from .rules import ModuleShape
 
 
@@ -43,7 +43,7 @@ class RankMap:
             candidate = self._place(settings, world_size, self.shapes)
             return not any(candidate._problems()) and suits(candidate.grids["language"].dp)
 
-        return way_out(self.settings, self.world_size, works)
+        return suggest_repair(self.settings, self.world_size, works)
 
     @classmethod
     def _place(cls, settings: ParallelSettings, world_size: int, shapes: Mapping[str, ModuleShape]) -> Self:

@@ -13,7 +13,7 @@ type Change = tuple[tuple[str, ...], Any]
 _NO_PART_IN_LAYOUT = ("recompute_granularity", "distributed_timeout_minutes")
 
 
-def way_out(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
+def suggest_repair(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
     """A sentence with another rank count and with overrides, each given only if `works` accepts it."""
     ways = []
     nearest = sorted(range(1, 2 * world_size + 65), key=lambda size: (abs(size - world_size), -size))

@@ -23,7 +23,7 @@ class BridgeCommunicator:
 
     def begin(self, routes: Iterable[Route], inputs: Iterable[Mapping[str, Tensor]], training: bool) -> None:
         """`inputs` are the encoder's, as this rank's micro-batches show them."""
-        self.goes_back = training and self.bridge.trainable
+        self.has_backward = training and self.bridge.trainable
         self._ahead, self._inputs = deque(routes), deque(inputs)
         self._arrived: deque[Tensor | None] = deque()
         self._awaiting: deque[tuple[Route, Tensor | None]] = deque()
@@ -63,11 +63,11 @@ class BridgeCommunicator:
 
     def _exchange(self, features: Tensor | None, *, forward: bool, backward: bool) -> Tensor | None:
         route = self._ahead.popleft() if forward else ()
-        back = self._gradient() if backward and self.goes_back else Transfer()
+        back = self._gradient() if backward and self.has_backward else Transfer()
         arrived, grad = complete(self.bridge.forward(route, features), back)
         if forward:
-            self._arrived.append(arrived if arrived is None else arrived.requires_grad_(self.goes_back))
-            if self.goes_back:
+            self._arrived.append(arrived if arrived is None else arrived.requires_grad_(self.has_backward))
+            if self.has_backward:
                 self._awaiting.append((route, arrived))
         if grad is None and backward:  # The gradient of no rows.
             return torch.zeros(0, self.bridge.width, dtype=self.bridge.dtype, device=self.bridge.device)

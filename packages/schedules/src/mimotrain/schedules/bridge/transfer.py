@@ -45,11 +45,11 @@ class Bridge:
     def backward(self, route: Route, grad: Tensor | None) -> Transfer:
         return self._transfer(route, grad, _LANGUAGE, _ENCODER)
 
-    def _transfer(self, route: Route, held: Tensor | None, source: int, target: int) -> Transfer:
+    def _transfer(self, route: Route, own_rows: Tensor | None, source: int, target: int) -> Transfer:
         me, sides = dist.get_rank(), (self.language_ranks, self.encoder_ranks)
-        mine = [next((index for index, ranks in enumerate(side) if me in ranks), None) for side in sides]
-        outgoing = [item for item in route if item[source] == mine[source]]
-        incoming = [item for item in route if item[target] == mine[target]]
+        own_replicas = [next((index for index, ranks in enumerate(side) if me in ranks), None) for side in sides]
+        outgoing = [item for item in route if item[source] == own_replicas[source]]
+        incoming = [item for item in route if item[target] == own_replicas[target]]
 
         def sender(replica: int, receiver: int) -> int:
             """All ranks of a replica hold the same rows, so they share the sending."""
@@ -57,7 +57,7 @@ class Bridge:
             return receiver if receiver in ranks else ranks[receiver % len(ranks)]
 
         operations, received = [], {}
-        parts = held.detach().split([rows for *_, rows in outgoing]) if held is not None and outgoing else ()
+        parts = own_rows.detach().split([rows for *_, rows in outgoing]) if own_rows is not None and outgoing else ()
         for replica in sorted({item[target] for item in outgoing}):
             message = torch.cat([part for part, item in zip(parts, outgoing, strict=True) if item[target] == replica])
             for receiver in sides[target][replica]:

@@ -23,8 +23,8 @@ def squared_norms(
 ) -> torch.Tensor:
     """Returns this rank's share of each module's squared L2 norm, [modules] on the device, to be summed over ranks."""
     squares = torch.zeros(len(shards), dtype=torch.float64, device=device)
-    for index, held in enumerate(shards.values()):
-        tensors = [tensor for shard in held if shard.primary and (tensor := getattr(shard, of)) is not None]
+    for index, module_shards in enumerate(shards.values()):
+        tensors = [tensor for shard in module_shards if shard.primary and (tensor := getattr(shard, of)) is not None]
         if tensors:
             squares[index] = _sum_of_squares(tensors)
     return squares

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..protocols import MegatronFSDPChunk, WrappedChunk
-from .wrappers import ParallelModule, ParameterFacts
+from .wrappers import ParallelModule, ParameterInfo
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _parameters(module: ParallelModule, chunk: WrappedChunk) -> Iterator[tuple[s
 
 
 def _locate(
-    module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterFacts
+    module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterInfo
 ) -> tuple[Tensor, int, bool] | None:
     """The tensor that holds this rank's elements, where they start, and whether this replica is their first."""
     groups = module.groups

@@ -17,7 +17,7 @@ type Wrapper = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_
 
 
 @dataclass(frozen=True)
-class ParameterFacts:
+class ParameterInfo:
     """What a parameter was before wrapping, which may replace it."""
 
     shape: torch.Size
@@ -37,7 +37,7 @@ class ParallelModule:
     """The same chunks, as the model built them."""
     groups: ProcessGroupCollection
     wrapper: Wrapper
-    facts: list[dict[str, ParameterFacts]]
+    facts: list[dict[str, ParameterInfo]]
     trainable: bool
 
     @property
@@ -82,7 +82,7 @@ def wrap(
     """
     if overlap_param_gather and not (overlap and wrapper == "distributed_optimizer"):
         raise ValueError("overlap_param_gather needs overlap, and the wrapper distributed_optimizer")
-    facts = [{name: _facts(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
+    facts = [{name: _parameter_info(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
     trainable = any(parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
     if wrapper == "torch_fsdp2":
         wrapped = [fsdp.torch_fsdp2(chunk, groups) for chunk in chunks]
@@ -95,10 +95,10 @@ def wrap(
     return ParallelModule(wrapped, list(chunks), groups, wrapper, facts, trainable)
 
 
-def _facts(parameter: torch.Tensor, groups: ProcessGroupCollection) -> ParameterFacts:
+def _parameter_info(parameter: torch.Tensor, groups: ProcessGroupCollection) -> ParameterInfo:
     replicated = not getattr(parameter, "tensor_model_parallel", False)
     copy = getattr(parameter, "shared", False) or (replicated and groups.tp.rank() > 0)
-    return ParameterFacts(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
+    return ParameterInfo(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
 
 
 def _ddp(

@@ -1,4 +1,4 @@
-"""megatron-core's multi-module pipeline, over our links."""
+"""megatron-core's multi-module pipeline, over our bridges."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,23 +12,23 @@ from ..bridge.communicator import BridgeCommunicator
 
 
 class Communicator(MultiModulePipelineCommunicator):
-    """For a rank of the module `name`, in a job where the encoders of `links` have ranks of their own."""
+    """For a rank of the module `name`, in a job where the encoders of `bridges` have ranks of their own."""
 
     def __init__(
         self,
         name: str,
         pp: dist.ProcessGroup,
         config: TransformerConfig,
-        links: Mapping[str, BridgeCommunicator],
+        bridges: Mapping[str, BridgeCommunicator],
         later_stages: int,
         frozen_stages: bool,
     ) -> None:
         """`later_stages` follow this module's. With `frozen_stages`, no gradient goes to its earlier stages."""
         self._name, self._later_stages = name, later_stages
         p2p = (_ForwardOnly if frozen_stages else P2PCommunicator)(pp, config)
-        sends, receives = ([], list(links.values())) if name == "language" else ([links[name]], [])
+        sends, receives = ([], list(bridges.values())) if name == "language" else ([bridges[name]], [])
         self._info = RankModuleInfo(pp.rank(), pp.size(), p2p, sends, receives)
-        super().__init__({}, {"language": [], **{encoder: ["language"] for encoder in links}}, config)
+        super().__init__({}, {"language": [], **{encoder: ["language"] for encoder in bridges}}, config)
 
     def _build_rank_module_info_map(self) -> None:
         self.rank_module_map[self._name] = self._info

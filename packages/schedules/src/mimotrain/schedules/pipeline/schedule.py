@@ -24,13 +24,13 @@ class Pipeline:
         name: str,
         module: ParallelModule,
         stages: Sequence[Stage | EncoderStage],
-        links: Mapping[str, BridgeCommunicator],
+        bridges: Mapping[str, BridgeCommunicator],
         later_stages: int,
         timers: Any,
         device: torch.device,
     ) -> None:
-        """`links` are those of encoders with ranks of their own. `later_stages` follow this module's."""
-        self._name, self._stages, self._multimodule = name, list(stages), bool(links)
+        """`bridges` are those of encoders with ranks of their own. `later_stages` follow this module's."""
+        self._name, self._stages, self._multimodule = name, list(stages), bool(bridges)
         groups, config = module.groups, stages[0].config
         no_sync = [chunk.no_sync for chunk in module.chunks]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
@@ -38,9 +38,9 @@ class Pipeline:
         # NCCL wants every rank of a group in its first operation, and a send involves two.
         dist.all_reduce(torch.zeros(1, device=device), group=groups.pp)
         self._last = name == "language" and groups.pp.rank() == groups.pp.size() - 1
-        if links:
+        if bridges:
             frozen = name != "language" and cast(EncoderChunk, module.unwrapped[0]).settings.frozen
-            self._communicator = Communicator(name, groups.pp, config, links, later_stages, frozen)
+            self._communicator = Communicator(name, groups.pp, config, bridges, later_stages, frozen)
             self._groups = MultiModuleProcessGroupCollection({name: groups}, name if name == "language" else None)
         else:
             kind = InterleavedCommunicator if len(stages) > 1 else P2PCommunicator
