@@ -19,7 +19,8 @@ class BatchSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     micro_batch_size: PositiveInt
-    """Samples in one forward pass of one data-parallel rank. It sets memory and speed, never the result."""
+    """Samples in one forward pass of one data-parallel rank. It sets memory and speed, and changes the result
+    only through dropout, the experts' balancing loss and rounding."""
     global_batch_size: PositiveInt | None = None
     """Samples in one step, over all ranks. Give this or step_batch_size_schedule."""
     rampup_batch_size: tuple[PositiveInt, PositiveInt, NonNegativeInt] | None = None
@@ -29,7 +30,7 @@ class BatchSettings(BaseModel):
     schedule_unit: Literal["tokens", "samples"] = "tokens"
     """Of step_batch_size_schedule's thresholds. Tokens count as samples x data.seq_length."""
     decrease_batch_size_if_needed: bool = False
-    """Round each size down to what the ranks can share. It is the one setting that lets dp change the result."""
+    """Round each size down to what the ranks can share. The global batch then depends on dp."""
 
     @field_validator("rampup_batch_size", mode="before")
     @classmethod
