@@ -13,6 +13,7 @@ from .workload import IMAGE_TOKENS, VOCABULARY, text_lengths
 
 
 def matmul_tflops() -> float:
+    """Returns the best rate of ten large matrix products, in bf16 on a GPU and in fp32 on a CPU."""
     cuda = torch.cuda.is_available()
     size, rates = 8192 if cuda else 2048, []
     matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=torch.bfloat16 if cuda else torch.float32)
@@ -24,7 +25,10 @@ def matmul_tflops() -> float:
 
 
 def slowest_rank(ranks: int = 64, per_rank: int = 8, steps: int = 50) -> dict[str, float]:
-    """The slowest rank's language-model FLOPs over the mean, for the multimodal workload at full size."""
+    """Returns the slowest rank's language-model FLOPs over the mean, with samples dealt out or balanced.
+
+    The samples are those of the multimodal workload at full size.
+    """
     sizes = {"num_layers": 30, "hidden_size": 576, "num_attention_heads": 9, "num_query_groups": 3}
     flops = training_flops(ModelSettings(language={**sizes, "ffn_hidden_size": 1536}), VOCABULARY)
     texts = text_lengths(100_000)

@@ -1,4 +1,4 @@
-"""mimotrain, through `pretrain()`."""
+"""Times mimotrain on a workload, through `pretrain()`."""
 
 import json
 from typing import Any
@@ -13,6 +13,7 @@ from .workload import LR, Workload
 
 
 def run(workload: Workload, task: str, profile: bool = False) -> Timing:
+    """Trains one task with mimotrain, and returns its timing."""
     # Imported here, so that a spawned rival does not wait for megatron-core.
     from mimotrain.pretrain import pretrain
 
@@ -37,6 +38,7 @@ def run(workload: Workload, task: str, profile: bool = False) -> Timing:
 
 
 def _raced(workload: Workload, task: str) -> dict[str, Any]:
+    """Returns the config of a task that the Trainer also runs."""
     folder, cuda = workload.folder, torch.cuda.is_available()
     if task == "text":
         model = {"language": {"from_pretrained": str(folder / "text")}}

@@ -1,4 +1,4 @@
-"""transformers' Trainer, with fused attention, a fused optimizer and data that is already tokenised."""
+"""Times transformers' Trainer, with fused attention, a fused optimizer and data that is already tokenised."""
 
 import json
 from itertools import batched
@@ -40,6 +40,7 @@ NAMES = {
 
 
 def run(workload: Workload, task: str, name: str) -> Timing:
+    """Trains one task with the rival `name`, which is a key of `NAMES`, and returns its timing."""
     transformers.logging.disable_progress_bar()
     variant, _, setting = name.rpartition(":")
     kind, cuda = "text" if task == "text" else "multimodal", torch.cuda.is_available()

@@ -63,7 +63,10 @@ def profile(workload: Workload, task: str) -> dict[str, Any]:
 def _race(
     workload: Workload, task: str, rivals: Sequence[str], rounds: int, failures: dict[str, str]
 ) -> Iterator[Timings]:
-    """The first round finds the fastest shipped rival and the fastest stronger one, and only those run again."""
+    """Yields a task's timings after each contestant's turn.
+
+    The first round finds the fastest shipped rival and the fastest stronger one, and only those run again.
+    """
     timings: Timings = {}
     if task == "projector":
         isolated(ours.run, workload.threads, workload, task)  # The first epoch, which fills the cache.

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 @dataclass
 class Timing:
-    """A contestant notes the end of each step here."""
+    """The times, losses and peak memory of one contestant's steps."""
 
     warm_up: int
     """How many of the first steps are not timed."""
@@ -28,6 +28,7 @@ class Timing:
     profile: dict[str, Any] = field(default_factory=dict)
 
     def note(self, loss: float) -> None:
+        """Records the end of a step, once the device has finished it."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
@@ -45,6 +46,7 @@ class Timing:
 
 
 def isolated(contestant: Callable[..., Timing], threads: int, *args: Any) -> Timing:
+    """Calls `contestant(*args)` in a new process with `threads` threads, and returns its timing."""
     # Both sides start from the same imports, so that their peak memory can be compared.
     # CUDA does not survive a fork, and megatron-core starts it on import.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")

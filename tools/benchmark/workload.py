@@ -24,7 +24,7 @@ _TEMPLATE = (
 
 
 def text_lengths(count: int) -> np.ndarray:
-    """Log-normal, taken at even quantiles so that a small set has the right mean and tail."""
+    """Returns log-normal lengths, taken at even quantiles so that a small set has the right mean and tail."""
     normal = torch.special.ndtri((torch.arange(count) + 0.5) / count).numpy()
     lengths = np.exp(SIGMA * normal)
     return np.random.default_rng(0).permutation(MEAN_TEXT * lengths / lengths.mean()).round().astype(int)
@@ -32,6 +32,8 @@ def text_lengths(count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a benchmark, and the folder that holds its models and data."""
+
     folder: Path
     sixths: int
     """Of the models' layers: 6 is SmolLM2-135M's 30 and SigLIP-base's 12."""
@@ -64,11 +66,12 @@ class Workload:
         return self.batch * self.steps
 
     def order(self) -> list[int]:
-        """The samples of all steps, which are one epoch, as mimotrain takes them."""
+        """Returns the sample ids of all steps, which are one epoch, in the order in which mimotrain takes them."""
         count = self.batch * (self.warm_up + self.steps)
         return sample_ids(0, count, 0, count)
 
     def write(self) -> None:
+        """Writes the models, the tokenizer and the data into the folder."""
         torch.manual_seed(0)
         transformers.logging.disable_progress_bar()
         text = transformers.LlamaConfig(

@@ -12,7 +12,7 @@ from mimotrain.pretrain.failures import report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a mistake in the config or data, 1 for any other failure."""
+    """Runs a command and returns its exit status: 2 for a mistake in the config or data, 1 for any other failure."""
     args = _parse(sys.argv[1:] if argv is None else list(argv))
     try:
         return COMMANDS[args.command].run(args)

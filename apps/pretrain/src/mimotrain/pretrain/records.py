@@ -90,7 +90,7 @@ class EvalRecord:
 
 
 class Hook:
-    """Subclass this and override what you need. Hooks are called on every rank."""
+    """The base class of callbacks, which are called on every rank. Subclass it and override what you need."""
 
     def before_run(self, info: RunInfo) -> None:
         """Called once, when the model and data are ready."""

@@ -12,11 +12,12 @@ from mimotrain.batchsize.settings import BatchSettings, BatchSizeError
 
 
 class Phase(NamedTuple):
-    """A size, from the first step that has it."""
+    """A stretch of steps with one global batch size."""
 
     step: int
+    """The first step, counted from 1."""
     consumed_samples: int
-    """Before that step."""
+    """The samples consumed before that step."""
     global_batch_size: int
 
     def steps_to(self, samples: int) -> int:
@@ -28,7 +29,10 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """Every answer comes from a search over the phases, never from a walk over the steps."""
+    """The global batch size over a run, and the conversions between steps, samples and tokens.
+
+    Every answer comes from a search over the phases, never from a walk over the steps.
+    """
 
     settings: BatchSettings
     _: KW_ONLY
@@ -47,6 +51,7 @@ class BatchSchedule:
 
     @cached_property
     def phases(self) -> list[Phase]:
+        """Every stretch of steps with one size, in order, starting with those of `history`."""
         phases = [Phase(*phase) for phase in self.history]
         step, consumed = (phases[-1].steps_to(self.resumed_at) + 1, self.resumed_at) if phases else (1, 0)
         for wanted, end in self._entries():
@@ -61,41 +66,41 @@ class BatchSchedule:
         return phases
 
     def batch_size(self, consumed: int) -> int:
-        """Samples in the step that starts after `consumed` samples."""
+        """Returns the global batch size of the step that starts after `consumed` samples."""
         if consumed < self.resumed_at and self.history:
             return self._phase("consumed_samples", consumed).global_batch_size
         wanted = self._thresholds[bisect.bisect_right(self._thresholds, consumed, key=itemgetter(0)) - 1][1]
         return self._rounded(wanted) or wanted
 
     def micro_batches(self, consumed: int) -> int:
-        """Micro-batches that each data-parallel rank runs in that step."""
+        """Returns how many micro-batches each data-parallel rank runs in the step after `consumed` samples."""
         return self._split(self.batch_size(consumed))
 
     def steps_to(self, samples: int) -> int:
-        """Steps that it takes to consume at least `samples`."""
+        """Returns how many steps it takes to consume at least `samples`."""
         return self._phase("consumed_samples", samples).steps_to(samples)
 
     def samples_after(self, steps: int) -> int:
-        """Samples consumed by the first `steps` steps."""
+        """Returns how many samples the first `steps` steps consume."""
         return self._phase("step", steps + 1).samples_after(steps)
 
     def samples_in(self, tokens: int) -> int:
-        """Samples that hold at least `tokens`, at `seq_length` tokens each."""
+        """Returns how many samples hold at least `tokens`, at `seq_length` tokens each."""
         return -(-tokens // self.seq_length)
 
     def check(self, consumed: int = 0) -> None:
-        """Raise `BatchSizeError` unless the ranks can share every size from `consumed` samples on."""
+        """Raises `BatchSizeError` unless the ranks can share every size from `consumed` samples on."""
         for wanted, end in self._entries():
             if end is None or consumed < end:
                 self._split(self._rounded(wanted) or wanted)
 
     def decreased(self, consumed: int = 0) -> dict[int, int]:
-        """The sizes from `consumed` samples on that are rounded down, and what they become."""
+        """Returns the sizes from `consumed` samples on that are rounded down, each with what it becomes."""
         ahead = (wanted for wanted, end in self._entries() if end is None or consumed < end)
         return {wanted: size for wanted in ahead if (size := self._rounded(wanted)) != wanted}
 
     def _entries(self) -> Iterator[tuple[int, int | None]]:
-        """Each size in the settings, and the consumed samples at which it ends."""
+        """Returns each size in the settings, with the consumed samples at which it ends."""
         starts, sizes = zip(*self._thresholds, strict=True)
         return zip(sizes, [*starts[1:], None], strict=True)
 
@@ -111,6 +116,7 @@ class BatchSchedule:
         return size - size % unit if self.settings.decrease_batch_size_if_needed else size
 
     def _split(self, size: int) -> int:
+        """Returns the micro-batches per rank of a global batch of `size`. Raises if they are not whole."""
         micro, ranks, key = self.settings.micro_batch_size, self.data_parallel_size, f"batch.{self.settings.key}"
         unit = micro * ranks
         if size % unit == 0:

@@ -69,7 +69,7 @@ class BatchSettings(BaseModel):
         return "rampup_batch_size" if self.rampup_batch_size else "global_batch_size"
 
     def thresholds(self, seq_length: int) -> dict[int, int]:
-        """Each size, by the consumed samples from which it holds, in ascending order."""
+        """Returns each size, keyed by the consumed samples from which it holds, in ascending order."""
         if self.step_batch_size_schedule:
             # Rounded down, as Megatron does.
             unit = seq_length if self.schedule_unit == "tokens" else 1

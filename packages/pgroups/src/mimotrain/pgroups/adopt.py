@@ -19,7 +19,7 @@ type Members = Mapping[str, list[int]]
 def adopt_groups(
     world: World, groups: ProcessGroupCollection, settings: ParallelSettings, *, gloo_groups: bool = True
 ) -> tuple[ProcessGroupCollection, ParallelSettings]:
-    """The caller's collection with the missing groups added, and the settings with its sizes.
+    """Returns the caller's collection with the missing groups added, and the settings with its sizes.
 
     Every rank sees every rank's groups, so all of them raise the same `LayoutError`. `gloo_groups` is as in
     `create_groups`.

@@ -28,7 +28,7 @@ def create_groups(
     *,
     gloo_groups: bool = True,
 ) -> ProcessGroupCollection:
-    """The groups of `grid` that `settings` need, apart from those `given`.
+    """Creates the process groups of `grid` that `settings` need, and returns them with those `given`.
 
     Every rank of the job must call this, with the same grids in the same order. Where this rank is in no group of a
     kind, the collection holds None.

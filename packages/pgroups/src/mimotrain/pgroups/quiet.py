@@ -5,7 +5,7 @@ import warnings
 
 
 def silence_import_warnings() -> None:
-    """Call before megatron-core is first imported. Other warnings are left alone."""
+    """Filters megatron-core's import warnings, and no others. Call it before megatron-core is first imported."""
     for message in (r".*(Transformer Engine|Apex).* not installed", "MimoModelConfig is experimental"):
         warnings.filterwarnings("ignore", message, module=r"megatron\.core")
     warnings.filterwarnings("ignore", "SequentialMLP is deprecated")  # It is the only kind without Transformer Engine.

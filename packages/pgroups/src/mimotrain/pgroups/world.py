@@ -31,7 +31,7 @@ class World:
     """How long a rank waits for another."""
 
     def share[T](self, value: T | None) -> dict[int, T]:
-        """Every rank's value, by rank, without the Nones. Costs one small all-reduce when all are None."""
+        """Gathers every rank's value on all, by rank, without the Nones. If all are None, it is one all-reduce."""
         if self.size == 1:
             return {} if value is None else {0: value}
         anyone = torch.tensor(int(value is not None))
@@ -42,7 +42,7 @@ class World:
         return {rank: value for rank, value in enumerate(values) if value is not None}
 
     def group_of(self, ranks: Collection[int]) -> dist.ProcessGroup:
-        """A new group for sends and receives. Every rank of the job must call this, whether in `ranks` or not."""
+        """Creates a group for sends and receives. Every rank of the job must call this, in `ranks` or not."""
         group = cast(dist.ProcessGroup, dist.new_group(sorted(ranks), timeout=self.timeout))
         if self.rank in ranks:
             # NCCL wants every rank of a group in its first operation, and a send involves two.
@@ -71,7 +71,7 @@ def start(timeout: timedelta = timedelta(minutes=30)) -> World:
 
 
 def training_device() -> torch.device:
-    """This rank's GPU if the job runs on NCCL, and otherwise the CPU."""
+    """Returns this rank's GPU if the job runs on NCCL, and otherwise the CPU."""
     if dist.is_initialized() and "nccl" in dist.get_backend_config() and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
@@ -85,7 +85,7 @@ def use_loopback() -> None:
 
 
 def use_batch_scheduling() -> None:
-    """Keeps the threads that start from now on, gloo's among them, from interrupting others when they wake.
+    """Sets Linux's SCHED_BATCH policy, so that threads that start from now on interrupt no other when they wake.
 
     Where ranks outnumber cores, gloo's socket thread otherwise spins while the thread that it needs waits for the core.
     """

@@ -16,6 +16,8 @@ type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, A
 
 
 class LossAccumulator:
+    """Collects one step's losses, target counts and reported values on this rank, and sums them over ranks."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.losses: list[Tensor] = []
@@ -25,7 +27,7 @@ class LossAccumulator:
     def compute_loss(
         self, loss_function: LossFunction, stage: Stage, accumulate: bool, output: Any
     ) -> tuple[Tensor, int, None]:
-        """The loss function as megatron-core's schedules call it. If this rank `accumulate`, its values are added up."""
+        """Calls the loss function for megatron-core's schedules and, with `accumulate`, keeps its values."""
         returned = loss_function(output)
         if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping)):
             raise TypeError(
@@ -39,7 +41,7 @@ class LossAccumulator:
         return returned[0], 0, None
 
     def _add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
-        """Keeps everything on the device, so that the host need not wait for it."""
+        """Keeps one micro-batch's values on the device, so that the host need not wait for them."""
         pair = self._pair(loss, count)
         self.losses.append(pair)
         for name, value in report.items():
@@ -55,7 +57,7 @@ class LossAccumulator:
     def reduce(
         self, reduction: Reduction, names: list[str]
     ) -> Pending[tuple[float, float, dict[str, tuple[float, float]]]]:
-        """Gives the summed loss, its count, and each report's sum and count, over all ranks.
+        """Returns the pending totals over all ranks: the loss, its count, and each report's sum and count.
 
         `names` are the reports that all ranks know of, and that so have a place in `reduction`. A new one is exchanged
         as an object, once, and joins them.

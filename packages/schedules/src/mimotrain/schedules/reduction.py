@@ -39,6 +39,7 @@ class Reduction:
         return self.sum(rows)
 
     def run(self) -> None:
+        """Runs the all-reduce, after which every pending value can be called."""
         totals = torch.cat(self._parts)
         dist.all_reduce(totals)
         self._totals = list(totals.cpu().split([len(part) for part in self._parts]))

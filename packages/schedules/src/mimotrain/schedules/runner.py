@@ -61,7 +61,7 @@ class StepRunner:
         device: torch.device,
         placements: Mapping[str, Placement] | None = None,
     ) -> None:
-        """`modules` are those that this rank holds a part of. `placements` has every encoder of the model."""
+        """Takes the `modules` that this rank holds a part of, and the `placements` of all of the model's encoders."""
         self._modules, self._device, self._placements = modules, device, dict(placements or {})
         self._report_names: list[str] = []
         self._timer, language = ModuleTimer(device), modules.get("language")
@@ -156,7 +156,7 @@ class StepRunner:
         return result
 
     def times(self, reduction: Reduction) -> Pending[dict[str, tuple[float, float]]]:
-        """Gives the seconds that each module's busiest rank computed and waited for the latest result."""
+        """Returns the pending seconds that each module's busiest rank computed and waited for the latest result."""
         return self._timer.collect(["language", *self._placements], self._modules, reduction)
 
     def _language_step(
@@ -170,6 +170,7 @@ class StepRunner:
         return output, partial(accumulator.compute_loss, loss_function, stage, accumulate)
 
     def _features(self, name: str, media: Mapping[str, Any]) -> Tensor | None:
+        """Returns an encoder's features for the current micro-batch, [placeholders, hidden], or None."""
         if name in self._bridges:
             return self._bridges[name].features(media["inputs"])
         self._timer.switch(name)
@@ -190,6 +191,7 @@ class StepRunner:
         return features if self._bridges[name].has_backward else []
 
     def _colocated_backward(self, name: str, features: list[Tensor]) -> None:
+        """Runs a colocated encoder's backward passes, after the language model has finished all of its own."""
         grads = [self._bridges[name].recv_backward() for _ in features]
         self._timer.switch(name)
         for rows, grad in zip(features, grads, strict=True):

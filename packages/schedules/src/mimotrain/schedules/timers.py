@@ -16,12 +16,14 @@ _IGNORED = SimpleNamespace(start=lambda **unused: None, stop=lambda: None)
 
 
 class ModuleTimer:
+    """Divides a step's time on this rank among the modules that compute, and counts the rest as waiting."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._marks: list[tuple[str | None, Any]] = []
 
     def switch(self, module: str | None, **unused: Any) -> None:
-        """From now on the time is `module`'s, or nobody's."""
+        """Counts the time from now on towards `module` or, given None, as waiting."""
         if self._device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
             event.record()
@@ -30,7 +32,7 @@ class ModuleTimer:
             self._marks.append((module, time.perf_counter()))
 
     def timers_for(self, module: str) -> Any:
-        """Stands in for megatron-core's timers, through which its schedules mark their passes."""
+        """Returns a stand-in for megatron-core's timers, through which its schedules mark `module`'s passes."""
         computing = SimpleNamespace(start=partial(self.switch, module), stop=partial(self.switch, None))
         return lambda name, **unused: computing if name in ("forward-compute", "backward-compute") else _IGNORED
 
@@ -42,7 +44,7 @@ class ModuleTimer:
     def collect(
         self, modules: Sequence[str], local_modules: Collection[str], reduction: Reduction
     ) -> Pending[dict[str, tuple[float, float]]]:
-        """Gives the seconds that each module's busiest rank computed and waited, from `start` to the last switch."""
+        """Returns the pending seconds that each module's busiest rank computed and waited since `start`."""
         cuda = self._device.type == "cuda"
         if cuda:
             self._marks[-1][1].synchronize()  # It directly follows a wait for the device, so it has long passed.

@@ -18,7 +18,7 @@ _FIXED_FOR_A_RUN = ("model.", "tokenizer", "seed", "data.seq_length", "checkpoin
 
 
 def resumed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """The changes that a resumed run applies. Raises if there are others."""
+    """Returns a line for each setting that the resumed run changes. Raises if one of them must stay fixed."""
     changed = differences(checkpoint.manifest.config, config)
     changed.pop("output_dir", None)
     fixed = [key for key in changed if key.startswith(_FIXED_FOR_A_RUN) and not key.endswith(_FREE_IN_MODEL)]
@@ -31,7 +31,7 @@ def resumed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def pretrained_modules(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """The modules to take from another run's checkpoint. Raises unless it has them, in the same shape."""
+    """Returns the modules to take from another run's checkpoint. Raises unless it has them, in the same shape."""
     theirs = checkpoint.manifest.config
     names = list(config.checkpoint.pretrained_modules or ("language", *config.model.encoders))
     for name in names:

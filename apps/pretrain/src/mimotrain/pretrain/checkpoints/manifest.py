@@ -19,6 +19,8 @@ class DamagedCheckpoint(Exception):
 
 
 class StoredFile(BaseModel):
+    """The size and checksum of one of a checkpoint's files."""
+
     size: int
     sha256: str
 
@@ -29,6 +31,8 @@ class StoredFile(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of checkpoint.json: the config, the state of the loop, and each file's checksum."""
+
     format_version: int = FORMAT_VERSION
     config: Config
     progress: Progress
@@ -51,7 +55,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Raises `DamagedCheckpoint` unless the manifest is whole, and every file is there at its full size."""
+        """Reads a manifest. Raises `DamagedCheckpoint` unless it is whole, and every file has its full size."""
         try:
             content = json.loads((folder / MANIFEST).read_bytes())
             version, digest = content["format_version"], content.pop("sha256", None)

@@ -12,16 +12,22 @@ from mimotrain.pretrain.config import Config, ConfigError, Plan
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """The checkpoint that a run starts from, if there is one, and what the run takes from it."""
+
     checkpoint: store.Checkpoint | None = None
     modules: tuple[str, ...] = ()
-    """Those whose weights it gives."""
+    """The modules whose weights come from the checkpoint."""
     resumed: Manifest | None = None
-    """Set when the run continues from it."""
+    """The checkpoint's manifest if the run continues from it, and None if it only takes weights."""
     changes: tuple[str, ...] = ()
+    """A line for each setting that differs from the resumed checkpoint's."""
 
     @classmethod
     def of(cls, config: Config, check_content: store.ContentCheck | None = None) -> Self:
-        """Raises if the checkpoint does not fit the config. Without `check_content`, only the files' sizes are checked."""
+        """Finds the config's starting point, and raises if its checkpoint does not fit the config.
+
+        Without `check_content`, only the files' sizes are checked.
+        """
         if checkpoint := store.newest(config.output_dir, check_content):
             changes = resumed_changes(checkpoint, config)
             return cls(checkpoint, ("language", *config.model.encoders), checkpoint.manifest, tuple(changes))
@@ -31,6 +37,7 @@ class StartingPoint:
         return cls()
 
     def plan(self, config: Config, world_size: int) -> Plan:
+        """Returns the plan from here on. Raises if the config ends before the step that was reached."""
         if not self.resumed:
             return Plan.of(config, world_size)
         progress = self.resumed.progress

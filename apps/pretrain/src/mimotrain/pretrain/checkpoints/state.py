@@ -29,7 +29,10 @@ def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
 def state_boxes(
     modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, saving: bool
 ) -> Iterator[ShardedTensor]:
-    """For saving, what no other rank saves. For loading, what the optimizer updates."""
+    """Yields views of the master weights and Adam's moments.
+
+    For saving, they are those that no other rank saves. For loading, they are all that this rank's optimizer updates.
+    """
     for name, module in modules.items():
         for shard in optimizer.shards[name]:
             if shard.primary if saving else shard.trainable:

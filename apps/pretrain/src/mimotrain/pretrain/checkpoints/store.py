@@ -15,6 +15,8 @@ _NAME = re.compile(r"step-(\d+)")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder that was found to be whole, with its manifest."""
+
     path: Path
     manifest: Manifest
     damaged_newer: dict[Path, str]
@@ -37,12 +39,12 @@ def folder_for(output_dir: Path, step: int) -> Path:
 
 
 def newest(output_dir: Path, check_content: ContentCheck | None = None) -> Checkpoint | None:
-    """The newest checkpoint that is whole, or None if the run has none at all."""
+    """Returns a run's newest checkpoint that is whole, or None if the run has none at all."""
     return _first_whole(_newest_first(output_dir), check_content)
 
 
 def find_at(path: Path, key: str, check_content: ContentCheck | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the newest of the run there. `key` says where the user gave the path."""
+    """Returns the checkpoint at `path`, or the newest of the run there. `key` names the path in errors."""
     if not path.is_dir():
         raise ConfigError(f"{key} {path} is not a folder.")
     if (path / MANIFEST).exists() or _NAME.fullmatch(path.name):
@@ -76,17 +78,19 @@ def _first_whole(folders: list[Path], check_content: ContentCheck | None) -> Che
 
 
 def draft_of(folder: Path) -> Path:
-    """Where a checkpoint lies while it is written or removed, under a name that no reader takes."""
+    """Returns where a checkpoint lies while it is written or removed, under a name that no reader takes."""
     return folder.with_name(f".{folder.name}.partial")
 
 
 def begin(folder: Path) -> None:
+    """Creates an empty draft of `folder`, and removes the drafts that killed runs left."""
     for stale in folder.parent.glob(draft_of(Path("step-*")).name):
         shutil.rmtree(stale)
     draft_of(folder).mkdir(parents=True)
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
+    """Writes the manifest into the draft, syncs it to disk, and renames it to `folder`."""
     manifest.write(draft_of(folder))
     # torch syncs the shards that it writes, but megatron-core does not sync its own file.
     for path in (*draft_of(folder).glob("*.json"), draft_of(folder)):

@@ -1,4 +1,8 @@
-"""Boxes of logical tensors, to and from megatron-core's distributed checkpoint."""
+"""Reads and writes logical tensors in megatron-core's distributed checkpoint format.
+
+A logical tensor is a parameter, or a moment of it, as it is without any parallelism. A box is a rectangular part of
+one.
+"""
 
 import functools
 import math
@@ -22,7 +26,10 @@ from mimotrain.pretrain.config import ConfigError
 
 
 def boxes(kind: str, values: Tensor, start: int, shape: torch.Size, pieces: Iterable[Piece]) -> Iterator[ShardedTensor]:
-    """Views of `values`, the elements from `start` on of a parameter of `shape`, as boxes of logical tensors."""
+    """Yields `values` as views that are each a box of a logical tensor.
+
+    `values` is flat, and holds the elements from `start` on of a parameter that has `shape` and is made of `pieces`.
+    """
     row = shape[1:].numel()
     for piece in pieces:
         first, sizes = piece.rows.start * row, [side.stop - side.start for side in piece.box]
@@ -35,7 +42,7 @@ def boxes(kind: str, values: Tensor, start: int, shape: torch.Size, pieces: Iter
 
 
 def _range_as_boxes(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The corners and sizes of the boxes that a run of a flattened tensor's elements forms, in order."""
+    """Yields the corner and size of each box that the elements `begin` to `end` of a flattened tensor form."""
     row = math.prod(shape[1:])
     while begin < end:
         index, within = divmod(begin, row)
@@ -97,11 +104,12 @@ class TensorReader:
 
     @property
     def names(self) -> list[str]:
-        """Of the logical parameters."""
+        """The names of the stored logical parameters."""
         keys = self._storage.read_metadata().state_dict_metadata
         return [key.removeprefix("weight/") for key in keys if key.startswith("weight/")]
 
     def whole(self, name: str) -> Tensor:
+        """Reads one logical parameter in full, as fp32 on the host."""
         shape = tuple(self._storage.read_metadata().state_dict_metadata[f"weight/{name}"].size)
         values = torch.empty(shape)
         self.fill([_sharded(f"weight/{name}", values, shape, [0] * len(shape))])
@@ -109,7 +117,7 @@ class TensorReader:
 
 
 class _Storage(dcp.FileSystemReader):
-    """torch's reader unpickles the metadata with no limit on what it may call."""
+    """torch's reader, with a restricted unpickler: its own would let the metadata call any function."""
 
     @functools.cached_property
     def _metadata(self) -> Any:

@@ -22,6 +22,7 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
 
 
 def rank_count(args: argparse.Namespace) -> int:
+    """Returns the number of ranks in the job: `--nproc`, or else as many as a launcher has started."""
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if args.nproc and launched > 1:
         raise ConfigError(f"--nproc starts its own ranks, but a launcher has already started {launched}. Drop --nproc.")

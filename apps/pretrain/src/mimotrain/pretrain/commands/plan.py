@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _job(config: Config, args: argparse.Namespace) -> Job:
+    """Returns the work and the machines that `--suggest` searches layouts for."""
     length, vocab_size = config.data.seq_length, config.model.language.vocab_size
     if (args.sample_tokens or 0) > length:
         raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {length}.")

@@ -1,4 +1,4 @@
-"""The RUN argument."""
+"""The RUN argument of the commands that read a checkpoint."""
 
 import argparse
 import re
@@ -15,7 +15,7 @@ def add_run_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoint, Config]:
-    """The newest whole checkpoint, and its config with the overrides and without its layout.
+    """Returns RUN's newest whole checkpoint, and its config with the overrides and without its layout.
 
     `uses` is a pattern for the start of the keys that the command reads, besides the places of pretrained files.
     """

@@ -7,7 +7,7 @@ from mimotrain.pretrain.config.schema import Config
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as one mapping with dotted keys."""
+    """Returns nested sections as one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
@@ -15,6 +15,6 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
-    """The two values of each key that differs. A key that one config lacks has None there."""
+    """Returns the old and new value of each key that differs. A key that one config lacks has None there."""
     old, new = (flattened(config.model_dump(mode="json")) for config in (before, after))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

@@ -16,13 +16,14 @@ class ConfigError(ValueError):
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the closest choice, or nothing if none is close."""
+    """Returns a sentence that offers the closest choice, or an empty string if none is close."""
     by_folded = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7)
     return f" Did you mean {prefix}{by_folded[close[0]]}?" if close else ""
 
 
 def explain(error: ValidationError, schema: type[BaseModel], values: Mapping[str, Any]) -> ConfigError:
+    """Returns a `ConfigError` with one line for each key that pydantic refused."""
     known = list(dict.fromkeys(_keys(schema, values)))
     problems = error.errors()
     # A misspelt key also makes the real one missing, which would bury the cause.
@@ -46,7 +47,7 @@ def explain(error: ValidationError, schema: type[BaseModel], values: Mapping[str
 
 
 def _keys(annotation: Any, value: Any, prefix: Key = ()) -> Iterator[Key]:
-    """Every key of the schema, with the module names that `value` uses."""
+    """Yields every key of the schema, with the module names that `value` uses."""
     given = value if isinstance(value, Mapping) else {}
     if get_origin(annotation) is dict:
         children = dict.fromkeys(given, get_args(annotation)[1])

@@ -10,7 +10,7 @@ from mimotrain.pretrain.config.schema import Config
 
 @dataclass(frozen=True)
 class Horizon:
-    """Samples are the one unit that keeps its meaning when the batch size changes."""
+    """The lengths of a run, its warm-up and its decay, in samples, which keep their meaning as the batch grows."""
 
     train_iters: int
     train_samples: int
@@ -23,6 +23,7 @@ class Horizon:
 
     @classmethod
     def of(cls, config: Config, schedule: BatchSchedule) -> Self:
+        """Converts the config's lengths to samples. Raises if the learning-rate schedule's parts do not fit."""
         optimizer = config.optimizer
         train_iters = schedule.steps_to(_samples(config.train.length("train"), schedule))
         train_samples = schedule.samples_after(train_iters)

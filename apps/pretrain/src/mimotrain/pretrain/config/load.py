@@ -23,12 +23,12 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 
 
 def recipe_names() -> list[str]:
-    """The built-in recipes."""
+    """Returns the names of the built-in recipes."""
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
 def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """Read a built-in recipe or a YAML file, and apply overrides such as `optimizer.lr=1e-3`.
+    """Reads a built-in recipe or a YAML file, and applies overrides such as `optimizer.lr=1e-3`.
 
     A relative data path in a file is looked for beside the file and in the working directory, and refused if it is in
     both. One in an override is relative to the working directory. Any mistake raises `ConfigError`.
@@ -38,7 +38,7 @@ def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] =
 
 
 def overridden(config: Config, overrides: Iterable[str]) -> Config:
-    """`config` with overrides applied."""
+    """Returns a copy of `config` with the overrides applied."""
     return _merged(_escaped(config.model_dump(mode="json")), Path("config"), overrides)
 
 
@@ -55,7 +55,7 @@ def _merged(values: Any, path: Path, overrides: Iterable[str]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """YAML with every key spelt out, which `load_config` reads back as an equal config."""
+    """Returns YAML with every key spelt out, which `load_config` reads back as an equal config."""
     return yaml.safe_dump(_escaped(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
 
 

@@ -69,7 +69,7 @@ KEPT = {name: f"{section}{name}" for section, names in _SAME_NAME.items() for na
 
 
 def megatron_hint(name: str) -> str:
-    """A sentence on a flag written with hyphens or underscores, or nothing if it is not Megatron-LM's."""
+    """Returns a sentence that names our key for a flag of Megatron-LM's, or an empty string for any other name."""
     flag = name.lstrip("-").replace("-", "_").lower()
     ours = (KEPT | RENAMED).get(flag)
     if ours == flag:

@@ -62,14 +62,14 @@ class OptimizerSettings(Section):
     """Rates of their own for some modules: language, or an encoder's name."""
 
     def lr_range(self, module: str | None, projector: bool = False) -> dict[str, float]:
-        """The peak and final rates of a module or its projector."""
+        """Returns the peak and final rates of a module or its projector, as `max_lr` and `min_lr`."""
         own = self.modules.get(module or "", ModuleRates())
         peak = next(lr for lr in (own.projector_lr if projector else None, own.lr, self.lr) if lr is not None)
         return {"max_lr": peak, "min_lr": self.min_lr if peak == self.lr else self.min_lr * peak / (self.lr or 1)}
 
     @staticmethod
     def unused_by(style: object) -> tuple[str, ...]:
-        """The keys that do nothing under an `lr_decay_style`."""
+        """Returns the keys that do nothing under an `lr_decay_style`."""
         wsd = () if style == "WSD" else (*in_any_unit("lr_wsd_decay"), "lr_wsd_decay_style")
         return (*wsd, "min_lr", *in_any_unit("lr_decay")) if style == "constant" else wsd
 

@@ -21,7 +21,7 @@ _FROM_THE_MODEL = {*LanguageSettings.model_fields, *EncoderSettings.model_fields
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """Values by dotted key. Of two for one key, the later wins."""
+    """Returns the values of `KEY=VALUE` arguments by dotted key. Of two for one key, the later wins."""
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
@@ -40,6 +40,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def apply_overrides(tree: DictConfig, overrides: Mapping[str, Any]) -> None:
+    """Sets the overrides in `tree`, after removing the keys that they displace."""
     for key in list(_displaced(tree, overrides)):
         section, _, name = key.rpartition(".")
         if isinstance(parent := OmegaConf.select(tree, section), DictConfig) and name in parent:
@@ -52,7 +53,7 @@ def apply_overrides(tree: DictConfig, overrides: Mapping[str, Any]) -> None:
 
 
 def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
-    """The file's keys that the overrides contradict, or leave with nothing to do."""
+    """Yields the file's keys that the overrides contradict, or leave with nothing to do."""
     for keys in ALTERNATIVES:
         if any(overrides.get(key) is not None for key in keys):
             yield from keys

@@ -15,7 +15,7 @@ _BUILDERS = ("json", "csv", "parquet", "arrow", "text", "webdataset", "imagefold
 
 
 def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:
-    """Point the paths that a file in `folder` names at what lies beside it, where there is anything.
+    """Points the paths that a file in `folder` names at what lies beside it, where there is anything.
 
     Everything else is left to the working directory or the hub: overrides, and what a run's saved config.yaml names.
     """
@@ -30,7 +30,7 @@ def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[st
 
 
 def _locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:
-    """The part of `locate_paths` for the `data` section."""
+    """Does what `locate_paths` does, for the `data` section."""
     for key, holder, name in _strings(data, "data."):
         base = _base(key, folder, overridden)
         if _DATA_PATH.fullmatch(key):
@@ -44,7 +44,7 @@ def _locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]
 
 
 def _strings(holder: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key of each string at any depth, with the mapping or list that holds it and its name there."""
+    """Yields the dotted key of each string at any depth, the mapping or list that holds it, and its name there."""
     for name, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(value, dict | list):
             yield from _strings(value, f"{prefix}{name}.")

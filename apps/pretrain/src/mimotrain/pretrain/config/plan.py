@@ -13,6 +13,8 @@ from mimotrain.pretrain.config.schema import Config
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's rank map, batch-size schedule and lengths."""
+
     rank_map: RankMap
     schedule: BatchSchedule
     horizon: Horizon
@@ -21,7 +23,10 @@ class Plan:
     def of(
         cls, config: Config, world_size: int, consumed: int = 0, history: Sequence[tuple[int, int, int]] = ()
     ) -> Self:
-        """Raises if the layout is impossible, or cannot share the batches that follow `consumed` samples."""
+        """Returns the plan for `world_size` ranks, for a run that has `consumed` samples in the phases of `history`.
+
+        Raises if the layout is impossible, or cannot share the batches that are still to come.
+        """
 
         def schedule_for(dp: int) -> BatchSchedule:
             schedule = BatchSchedule(
@@ -57,6 +62,7 @@ class Plan:
 
 
 def module_shapes(model: ModelSettings) -> dict[str, ModuleShape]:
+    """Returns, by module name, the sizes that a layout must divide."""
     language = model.language
     shapes = {
         "language": ModuleShape(

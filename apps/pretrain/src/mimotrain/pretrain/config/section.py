@@ -10,7 +10,7 @@ UNITS = ("iters", "samples", "tokens")
 
 
 def in_any_unit(stem: str) -> tuple[str, ...]:
-    """The keys that give one length in different units, of which a config takes one."""
+    """Returns the keys that give one length in different units, of which a config takes one."""
     return tuple(f"{stem}_{unit}" for unit in UNITS)
 
 
@@ -29,7 +29,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     def length(self, stem: str) -> tuple[str, int] | None:
-        """The unit and amount of `STEM_iters`, `STEM_samples` or `STEM_tokens`, whichever is set."""
+        """Returns the unit and amount of `STEM_iters`, `STEM_samples` or `STEM_tokens`, whichever is set."""
         given = [(unit, amount) for unit in UNITS if (amount := getattr(self, f"{stem}_{unit}")) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(f'{stem}_{unit}' for unit, _ in given)} give the same length: keep one")

@@ -35,7 +35,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def parse(text: str, where: str) -> Any:
-    """The value of a YAML document. `where` names it in errors."""
+    """Returns the value of a YAML document. `where` names it in errors."""
     try:
         # Editors and copied snippets leave stray `---` lines, which start empty documents.
         documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
@@ -58,7 +58,7 @@ def parse(text: str, where: str) -> Any:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The keys and values in a UTF-8 or UTF-16 file."""
+    """Returns the keys and values in a UTF-8 or UTF-16 file."""
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")

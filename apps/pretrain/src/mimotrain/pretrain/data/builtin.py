@@ -56,7 +56,7 @@ _DATA_SETS = {
 
 
 def resolve_source(source: str) -> str:
-    """The file behind a name like `builtin:digits/train`, written on first use. Any other source is returned as is."""
+    """Returns the file behind a name like `builtin:digits/train`, written on first use, or else `source` itself."""
     if not source.startswith(PREFIX):
         return source
     names = [f"{PREFIX}{name}/{split}" for name in _DATA_SETS for split in ("train", "valid")]
@@ -79,7 +79,7 @@ def resolve_source(source: str) -> str:
 
 
 def _publish(write: Callable[[Path], None], folder: Path) -> None:
-    """A rename shows the folder whole or not at all, so ranks that start together need no lock."""
+    """Writes a data set and renames it into place, so that ranks that start together need no lock."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".writing-") as scratch:
         draft = Path(scratch, folder.name)

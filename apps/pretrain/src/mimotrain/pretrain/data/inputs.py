@@ -1,4 +1,4 @@
-"""What the data and the model must know of each other."""
+"""Derives from a config what the data and the model must know of each other."""
 
 from transformers import PreTrainedTokenizerFast
 
@@ -8,18 +8,22 @@ from mimotrain.pretrain.config import Config
 
 
 def tokenizer_of(config: Config) -> PreTrainedTokenizerFast:
+    """Loads the config's tokenizer, with its chat template."""
     return load_tokenizer(config.tokenizer, config.data.chat_template)
 
 
 def description_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> ModelDescription:
+    """Returns the model's settings together with the sizes that come from the tokenizer and the data."""
     return ModelDescription.of(config.model, tokenizer_size=len(tokenizer), seq_length=config.data.seq_length)
 
 
 def flops_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> Flops:
+    """Returns the model's training cost in FLOPs, by which samples are balanced and throughput is logged."""
     return training_flops(config.model, description_of(config, tokenizer).vocab_size)
 
 
 def media_encoders(config: Config) -> dict[str, MediaEncoder]:
+    """Returns, by encoder name, how the loader counts an item's placeholders and prepares its tensors."""
     preprocessors = {name: Preprocessor(settings) for name, settings in config.model.encoders.items()}
     return {
         name: MediaEncoder(p.settings.modality, p.count, p.prepare, sampling_rate=p.sampling_rate, max_size=p.max_size)

@@ -1,4 +1,4 @@
-"""A data set as this rank reads it, with all ranks agreeing on which records are bad."""
+"""Loads this rank's share of each step, with all ranks agreeing on which records are bad."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ def open_source(
     *,
     check: bool = True,
 ) -> Corpus:
-    """Open what `data.train` or `data.valid` holds, built-in names included."""
+    """Opens the corpus that `data.train` or `data.valid` names, which may be a built-in one."""
     sources = tuple(
         each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
@@ -31,6 +31,7 @@ def open_source(
 
 
 def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:
+    """Returns each sample's training FLOPs, in the language model and in the named encoders."""
     index, ids = corpus.index, list(sample_ids)
     return [
         flops.language(length, targets) + sum(flops.encoder(name, index.items[name][i]) for name in encoders)
@@ -40,6 +41,8 @@ def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_i
 
 @dataclass
 class StepLoader:
+    """A corpus, and what this rank needs to load its share of any step from it."""
+
     corpus: Corpus
     share: Share
     world: World
@@ -49,7 +52,7 @@ class StepLoader:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the samples' number, order and sizes and a blend's shares, not with where files lie."""
+        """A hash of the samples' number, order and sizes and a blend's shares. It ignores where files lie."""
         index, digest = self.corpus.index, hashlib.sha256()
         for column in (index.lengths, index.targets):
             digest.update(column.data)
@@ -58,13 +61,14 @@ class StepLoader:
         return digest.hexdigest()
 
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
+        """Returns an iterator with one step for each list of sample ids."""
         # An encoder with a layout of its own has its items balanced apart from the language model's samples.
         costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
         return Steps(self, load_steps(self.corpus, sample_ids, self.share, costs))
 
 
 class Steps(Iterator[StepData]):
-    """Iterates over a loader's steps. A record that any rank fails to decode loses its targets on all, or stops all.
+    """An iterator over steps. A record that any rank fails to decode loses its targets on all, or stops all.
 
     Only the ranks that decode a file can see that it is damaged. After `read_ahead` they have said so in the previous
     step's reduction, so that a step of sound records needs no exchange of its own, and no step has to run twice.

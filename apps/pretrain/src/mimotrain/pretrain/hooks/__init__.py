@@ -11,7 +11,10 @@ __all__ = ["ConsoleHook", "MetricsFileHook", "TensorBoardHook", "logging_hooks"]
 
 
 def logging_hooks(config: Config) -> list[Hook]:
-    """metrics.jsonl, TensorBoard, W&B and the console. For one rank only; nothing is written before `before_run`."""
+    """Returns the hooks for metrics.jsonl, TensorBoard, W&B and the console.
+
+    They are for one rank only, and write nothing before `before_run`.
+    """
     interval = config.train.log_interval
     return [
         MetricsFileHook(config.output_dir / "metrics.jsonl", interval),

@@ -21,6 +21,8 @@ EXAMPLE_WIDTH = 60
 
 
 class ConsoleHook(Hook):
+    """Prints a run's summary, progress, warnings and held-out scores."""
+
     def __init__(self, output_dir: Path, interval: int, console: Console | None = None, saves: bool = True) -> None:
         self.saves = saves
         self.output_dir = output_dir

@@ -10,10 +10,12 @@ type Line = dict[str, Any]
 
 
 def is_due(record: StepRecord, interval: int) -> bool:
+    """Returns whether a step is logged: every `interval` steps, and the last."""
     return record.last or record.step % interval == 0
 
 
 def training_line(record: StepRecord) -> Line:
+    """Returns the values that are logged for a step, by name."""
     line = {
         "step": record.step,
         "loss": record.loss,
@@ -35,6 +37,7 @@ def training_line(record: StepRecord) -> Line:
 
 
 def evaluation_line(record: EvalRecord) -> Line:
+    """Returns the values that are logged for an evaluation, by name."""
     line = {"step": record.step, "valid_loss": record.valid_loss, "valid_accuracy": record.valid_accuracy}
     # The prefix keeps a held-out value off the curve of the training value that has its name.
     return _extended(line, {f"valid_{name.removeprefix('valid_')}": value for name, value in record.metrics.items()})
@@ -49,14 +52,14 @@ def _extended(line: Line, metrics: Mapping[str, float]) -> Line:
 
 
 class LineHook(Hook, ABC):
-    """A sink for training and evaluation lines."""
+    """The base class of hooks that store training and evaluation lines."""
 
     def __init__(self, interval: int) -> None:
         self.interval = interval
 
     @abstractmethod
     def write(self, line: Line) -> None:
-        """Store one line."""
+        """Stores one line."""
 
     def after_step(self, record: StepRecord) -> None:
         if is_due(record, self.interval):

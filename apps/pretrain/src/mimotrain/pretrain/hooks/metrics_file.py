@@ -9,7 +9,7 @@ from mimotrain.pretrain.records import RunInfo
 
 
 class MetricsFileHook(LineHook):
-    """One JSON object per line. JSON has no NaN or infinity, so those are written as null."""
+    """Appends one JSON object per line. JSON has no NaN or infinity, so those are written as null."""
 
     def __init__(self, path: Path, interval: int) -> None:
         super().__init__(interval)

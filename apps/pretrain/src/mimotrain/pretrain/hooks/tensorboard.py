@@ -9,7 +9,7 @@ from mimotrain.pretrain.records import RunInfo
 
 
 class TensorBoardHook(LineHook):
-    """A scalar for each value of a line, under its name in metrics.jsonl."""
+    """Writes each value of a line as a scalar, under the name that it has in metrics.jsonl."""
 
     def __init__(self, folder: Path, interval: int) -> None:
         super().__init__(interval)

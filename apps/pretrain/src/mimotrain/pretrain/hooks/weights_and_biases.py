@@ -10,7 +10,7 @@ from mimotrain.pretrain.records import RunInfo
 
 
 class WandbHook(LineHook):
-    """A run that resumes goes on under the id that it keeps in its folder."""
+    """Logs each line to W&B. A run that resumes goes on under the id that it keeps in its folder."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.train.log_interval)

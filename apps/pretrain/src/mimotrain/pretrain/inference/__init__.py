@@ -1,0 +1,1 @@
+"""Uses a checkpoint without training: evaluation, generation and export. Nothing here writes to its run."""

@@ -12,6 +12,7 @@ _MICRO_BATCHES_PER_PASS = 8
 
 
 def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
+    """Returns the checkpoint's scores on all of `data.valid`. Every rank must call this."""
     assert config.data.valid
     session = load_session(checkpoint, config)
     share = session.context.share()

@@ -23,7 +23,7 @@ def generate(
     limit: int,
     chat: bool,
 ) -> str:
-    """The likeliest continuation, token by token, of at most `limit` tokens."""
+    """Returns the greedy continuation of `prompt`, of at most `limit` tokens. With `chat`, it is a user's turn."""
     session = load_session(checkpoint, config)
     tokenizer, device, media = session.tokenizer, session.world.device, []
     if chat:

@@ -12,6 +12,7 @@ from mimotrain.pretrain.runtime.session import Session
 
 
 def load_session(checkpoint: Checkpoint, config: Config) -> Session:
+    """Builds this rank's part of the model in `config`'s layout, and reads the checkpoint's weights into it."""
     world = pgroups.start()
     context = RankContext.create(
         config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Gpu:
+    """The figures of one kind of GPU that the estimates use."""
+
     memory_gb: float
     tflops: float
     """Dense bf16."""
@@ -29,6 +31,6 @@ GPUS = {
 
 
 def gpu_named(name: str) -> Gpu | None:
-    """The GPU that a device name such as "NVIDIA A100-SXM4-40GB" stands for."""
+    """Returns the GPU that a device name such as "NVIDIA A100-SXM4-40GB" stands for, if it is known."""
     words = set(re.split(r"[\s-]+", name.lower()))
     return next((gpu for key, gpu in GPUS.items() if words.issuperset(key.split("-"))), None)

@@ -10,6 +10,8 @@ from mimotrain.pretrain.planning.hardware import Gpu
 
 @dataclass(frozen=True)
 class Job:
+    """A model, the size of its steps, and the cluster that is to train it."""
+
     config: Config
     description: ModelDescription
     gpu: Gpu
@@ -25,11 +27,14 @@ class Job:
 
     @property
     def value_bytes(self) -> int:
+        """The bytes of one weight or activation."""
         return 4 if self.config.precision == "fp32" else 2
 
 
 @dataclass(frozen=True)
 class EncoderChoice:
+    """An encoder's part of a candidate layout. The placement is shared, colocated or separate."""
+
     placement: str
     tp: int
     dp: int
@@ -37,7 +42,7 @@ class EncoderChoice:
 
 @dataclass(frozen=True)
 class Layout:
-    """With the distributed optimizer, and with sequence parallelism wherever tp is above 1."""
+    """A candidate layout. It uses the distributed optimizer, and sequence parallelism wherever tp is above 1."""
 
     tp: int
     cp: int
@@ -49,13 +54,14 @@ class Layout:
     micro_batch_size: int
     recompute: bool
     encoders: dict[str, EncoderChoice]
-    """Those that do not share the language model's layout."""
+    """The encoders that do not share the language model's layout."""
 
     def splits(self) -> dict[str, int]:
-        """The language model's axes that are above 1, other than dp."""
+        """Returns the sizes of the language model's axes that are above 1, other than dp."""
         return {axis: size for axis in ("tp", "cp", "ep", "pp", "vpp") if (size := getattr(self, axis)) > 1}
 
     def micro_batches(self, job: Job) -> int:
+        """Returns how many micro-batches each replica runs in a step."""
         return job.global_batch_size // (self.dp * self.micro_batch_size)
 
     def encoder(self, name: str) -> EncoderChoice:

@@ -15,7 +15,7 @@ from mimotrain.pretrain.planning.memory import fullest_rank
 from mimotrain.pretrain.planning.speed import Speed, speed
 
 _USABLE = 0.9
-"""Of a GPU's memory. The rest is left to CUDA, NCCL and fragmentation."""
+"""The share of a GPU's memory that a layout may use. The rest is left to CUDA, NCCL and fragmentation."""
 _NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce", "overlap_param_gather"}
 _POWERS = (1, 2, 4, 8, 16)
 _DEFAULT_ORDER = ParallelSettings().rank_order
@@ -24,6 +24,8 @@ _DP_LAST_ORDER = ParallelSettings(use_tp_pp_dp_mapping=True).rank_order
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A layout with its estimates, and the overrides that select it."""
+
     layout: Layout
     memory: Memory
     speed: Speed
@@ -31,7 +33,10 @@ class Suggestion:
 
 
 def suggest(job: Job, count: int = 5) -> list[Suggestion]:
-    """The fastest first. No two differ only in micro-batch size, order, interleaving or recomputation."""
+    """Returns up to `count` layouts that fit in memory, the fastest first.
+
+    No two differ only in micro-batch size, order, interleaving or recomputation.
+    """
     fitting, least = [], float("inf")
     for layout in _layouts(job):
         memory = fullest_rank(job, layout)
@@ -59,6 +64,7 @@ def suggest(job: Job, count: int = 5) -> list[Suggestion]:
 
 
 def _layouts(job: Job) -> Iterator[Layout]:
+    """Yields every candidate whose sizes divide the ranks, the model and the batch."""
     shapes, divides = module_shapes(job.config.model), functools.cache(functools.partial(_divides_batches, job))
     language = shapes.pop("language")
     replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and divides(dp, 1)]
@@ -81,7 +87,7 @@ def _layouts(job: Job) -> Iterator[Layout]:
 
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:
-    """All encoders are placed alike. Separate ones share the `spare` ranks by their FLOPs."""
+    """Yields the ways to place all encoders alike. Separate ones share the `spare` ranks by their FLOPs."""
     if not spare and all(shape.allows_tp(tp) for shape in shapes.values()):
         yield {}
     if not shapes or job.ranks == 1 or 0 < spare < len(shapes):
@@ -96,7 +102,7 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
 
 
 def _divides_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
-    """Without lowering any, which would change the result."""
+    """Returns whether the replicas can share every batch size without lowering any, which changes the result."""
     changes = {"micro_batch_size": micro_batch_size, "decrease_batch_size_if_needed": False}
     try:
         settings = job.config.batch.model_copy(update=changes)

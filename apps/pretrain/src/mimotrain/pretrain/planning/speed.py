@@ -13,16 +13,19 @@ _HIDDEN_BY_OVERLAP = 0.5
 _LAUNCH_S = 1.2e-3
 """The host's time to launch one layer's forward and backward kernels, which no layout divides."""
 _LATENCY_S = 2e-5
-"""Of one collective."""
+"""The latency of one collective."""
 
 
 class Speed(NamedTuple):
+    """The estimated time of a step."""
+
     step_s: float
     bubble: float
     """The share of the pipeline's time that a stage idles."""
 
 
 def speed(job: Job, layout: Layout) -> Speed:
+    """Estimates a step's time from its computation, its pipeline bubble and its exchanges."""
     count, stage_s, beside_s, outside_s = layout.micro_batches(job), _language_stages(job, layout), 0.0, 0.0
     for name in job.config.model.encoders:
         seconds, placement = _encoder_seconds(job, layout, name), layout.encoder(name).placement
@@ -38,7 +41,7 @@ def speed(job: Job, layout: Layout) -> Speed:
 
 
 def _language_stages(job: Job, layout: Layout) -> list[float]:
-    """One micro-batch's seconds on the first stage and on the last."""
+    """Returns one micro-batch's seconds on the first stage and on the last."""
     settings, tp, cp, size = job.config.model.language, layout.tp, layout.cp, layout.micro_batch_size
     tokens, layers = size * job.sample_tokens / cp, math.ceil(settings.num_layers / layout.pp)
     rate = _matmul_rate(job, tokens, settings.hidden_size / tp) * tp * cp
@@ -56,7 +59,7 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
 
 
 def _encoder_seconds(job: Job, layout: Layout, name: str) -> float:
-    """The seconds for the items of one micro-batch of every language replica."""
+    """Returns an encoder's seconds for the items of one micro-batch of every language replica."""
     settings, choice = job.config.model.encoders[name], layout.encoder(name)
     items = math.ceil(layout.micro_batch_size * layout.dp / choice.dp)
     tokens, passes = items * settings.positions, 1 if settings.frozen else 2
@@ -74,7 +77,7 @@ def _encoder_seconds(job: Job, layout: Layout, name: str) -> float:
 
 
 def _gradient_exchange(job: Job, layout: Layout) -> float:
-    """Gradients are reduced in fp32, and the updated weights gathered."""
+    """Returns the seconds to reduce the gradients in fp32, and to gather the updated weights."""
     counts, replicas = (
         language_parameters(job.description, layout.tp, layout.ep, layout.pp, 1, 0),
         layout.dp * layout.cp,
@@ -89,16 +92,18 @@ def _gradient_exchange(job: Job, layout: Layout) -> float:
 
 
 def _matmul_rate(job: Job, rows: float, columns: float) -> float:
+    """Returns the FLOPs per second of a matrix product of this size."""
     return job.gpu.tflops * 1e12 * _BEST_SHARE_OF_PEAK / (1 + _SMALL_MATRIX / rows + _SMALL_MATRIX / columns)
 
 
 def _bandwidth(job: Job, layout: Layout, axis: str) -> float:
+    """Returns the bytes per second within a group along `axis`."""
     axes = layout.order.split("-")
     spanned = ["tp", "ep"] if axis == "ep" else [other for other in axes[: axes.index(axis) + 1] if other != "ep"]
     return _link_bandwidth(job, math.prod(getattr(layout, other) for other in spanned))
 
 
 def _link_bandwidth(job: Job, span: int) -> float:
-    """Bytes per second within a group that lies among `span` consecutive ranks."""
+    """Returns the bytes per second within a group that lies among `span` consecutive ranks."""
     inside = job.ranks <= job.ranks_per_node or job.ranks_per_node % span == 0
     return 1e9 * (job.gpu.node_gbps if inside else job.gpu.network_gbps)

@@ -1,0 +1,1 @@
+"""The model on its ranks: process groups, modules, the forward step and the optimizer."""

@@ -29,7 +29,7 @@ class State:
     training: bool
     """False in evaluation."""
     groups: ProcessGroupCollection
-    """The language model's."""
+    """The language model's process groups."""
     tokenizer: PreTrainedTokenizerBase
 
 
@@ -39,7 +39,7 @@ type ForwardStep = Callable[[Iterator[MicroBatch], Stage], tuple[Any, LossFuncti
 
 
 def get_batch(data_iterator: Iterator[MicroBatch]) -> MicroBatch:
-    """The next micro-batch, with its [1, T] tensors on the training device. Sizes and ids stay on the host."""
+    """Returns the next micro-batch, with its [1, T] tensors on the training device. Sizes and ids stay on the host."""
     batch, device = next(data_iterator).copy(), training_device()
     for key in ("input_ids", "position_ids", "labels", "loss_mask"):
         batch[key] = batch[key].to(device, non_blocking=True)
@@ -47,12 +47,12 @@ def get_batch(data_iterator: Iterator[MicroBatch]) -> MicroBatch:
 
 
 def masked_loss(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The per-token `losses` summed under the mask, the mask's sum, and nothing more to log."""
+    """Returns the per-token `losses`, [1, T], summed under the mask; the mask's sum; and no values to log."""
     return torch.sum(losses * loss_mask), loss_mask.sum(), {}
 
 
 def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
-    """Cross-entropy on the targets."""
+    """Runs the model on one micro-batch. Returns its cross-entropy per token, [1, T], and the loss function."""
     on_host = next(data_iterator)
     batch = get_batch(iter([on_host]))
     # Given the mask on the host, the model finds the targets without waiting for the device.
@@ -60,13 +60,16 @@ def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
 
 
 def _summed_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
-    """The default, where it is the whole step. A user's step that calls it may yet weigh its losses otherwise."""
+    """Runs the default step, and promises the model that its losses are only summed under the mask.
+
+    The default cannot promise that itself: a user's step that calls it may weigh the losses otherwise.
+    """
     cast(LanguageModel, model.language_model).summed_loss = True
     return default_forward_step(data_iterator, model)
 
 
 def with_state(forward_step: ForwardStep) -> StatefulForwardStep:
-    """Either form of forward step, as the form that takes the state."""
+    """Returns either form of forward step as the form that takes the state first."""
     if forward_step is default_forward_step:
         forward_step = _summed_forward_step
     signature = inspect.signature(forward_step)

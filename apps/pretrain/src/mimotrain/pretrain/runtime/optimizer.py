@@ -32,6 +32,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
+    """AdamW and its learning-rate schedule, over all the modules that this rank holds a part of."""
+
     def __init__(
         self, config: Config, horizon: Horizon, modules: Mapping[str, ParallelModule], device: torch.device
     ) -> None:
@@ -44,7 +46,7 @@ class Optimizer:
             name: shards_of(modules[name], self._optimizers.get(name)) if name in modules else []
             for name in ("language", *config.model.encoders)
         }
-        """Every module is listed on every rank."""
+        """This rank's shards, by module. Every module is listed on every rank."""
         self.updates = 0
         self._adams = {
             parameter: part.optimizer
@@ -74,18 +76,20 @@ class Optimizer:
         )
 
     def lr(self, module: str | None = None, projector: bool = False) -> float:
-        """The rate that the next update applies to a module, or else to those without a rate of their own."""
+        """Returns the rate of the next update for a module, or else for those without a rate of their own."""
         return self._scheduler.get_lr(self._settings.lr_range(module, projector))
 
     def parameter_norm(self, reduction: Reduction) -> Pending[float]:
+        """Adds the L2 norm of all modules' weights to `reduction`, and returns it as a pending value."""
         squares = reduction.sum(squared_norms(self.shards, "weight", self._device))
         return lambda: math.hypot(*squares().sqrt().tolist())
 
     def advance(self, samples: int) -> None:
+        """Moves the learning-rate schedule on by `samples`."""
         self._scheduler.step(samples)
 
     def moments(self, shard: Shard) -> dict[str, Tensor]:
-        """Flat views of Adam's moments for a shard, if it has any."""
+        """Returns flat views of Adam's two moments for a shard, or nothing if the shard is frozen."""
         if not shard.trainable:
             return {}
         state = self._adams[shard.main].state[shard.main]
@@ -96,7 +100,7 @@ class Optimizer:
         return {kind: flat(state[kind]) for kind in _MOMENTS}
 
     def resume(self, updates: int, consumed_samples: int) -> None:
-        """Call this before the moments are first asked for."""
+        """Restores Adam's step and the schedule's position. Call this before `moments`."""
         self.updates = updates
         self.advance(consumed_samples)
 
@@ -105,7 +109,7 @@ class Optimizer:
             optimizer.zero_grad()
 
     def gradient_norms(self, reduction: Reduction) -> Pending[dict[str, float]]:
-        """Gives the norm of each module's summed gradients, which are yet to be divided by the number of targets."""
+        """Returns the pending norm of each module's summed gradients, not yet divided by the number of targets."""
         for optimizer in self._optimizers.values():
             optimizer.prepare_grads()
         squares = reduction.sum(squared_norms(self.shards, "grad", self._device))

@@ -18,18 +18,19 @@ from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, s
 
 @dataclass(frozen=True)
 class RankContext:
-    """This rank's place in a job."""
+    """This rank's place in a job, from which its modules, its step runner and its share of the data follow."""
 
     config: Config
     world: pgroups.World
     rank_map: pgroups.RankMap
     groups: dict[str, ProcessGroupCollection]
-    """Of the modules that this rank holds a part of."""
+    """The process groups of each module that this rank holds a part of."""
 
     @classmethod
     def create(
         cls, config: Config, world: pgroups.World, rank_map: pgroups.RankMap, given: ProcessGroupCollection | None
     ) -> Self:
+        """Creates each module's process groups, unless they are `given`. Every rank must call this."""
         groups: dict[str, ProcessGroupCollection] = {}
         for name, grid in rank_map.grids.items():
             if name == "language" or name in config.parallel.encoders:
@@ -54,6 +55,7 @@ class RankContext:
         return Kernels(transformer_engine=bool(settings.transformer_engine), compile=compiled)
 
     def share(self) -> Share:
+        """Returns which samples and media items of a step this rank loads, and how its rows are padded."""
         layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids
         replica = {name: groups.dp.rank() for name, groups in self.groups.items()}
         first_stage = {name for name, groups in self.groups.items() if groups.pp.rank() == 0}
@@ -113,6 +115,7 @@ class RankContext:
         return torch.zeros((), device=self.world.device).expand([side.stop - side.start for side in piece.box])
 
     def runner(self, modules: dict[str, ParallelModule]) -> StepRunner:
+        """Returns the step runner for `modules`, with a bridge to each encoder that has its own layout."""
         placements = {name: self._placement(name) for name in self.config.model.encoders}
         return StepRunner(modules, self.world.device, placements)
 

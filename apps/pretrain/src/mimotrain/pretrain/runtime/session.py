@@ -16,6 +16,8 @@ from mimotrain.schedules import ParallelModule, Pending, Reduction, StepResult, 
 
 @dataclass(kw_only=True)
 class Session:
+    """A model on its ranks, with all that a forward pass needs. Training and inference both use one."""
+
     config: Config
     world: pgroups.World
     context: RankContext
@@ -26,6 +28,7 @@ class Session:
     progress: Progress
 
     def run_micro_batches(self, data: StepData, reduction: Reduction, *, training: bool) -> Pending[StepResult]:
+        """Runs one step's passes, and returns their totals, which are ready once `reduction` has run."""
         groups = self.context.groups
         state = State(self.config, self.progress, training, groups.get("language"), self.tokenizer)
 

@@ -13,7 +13,10 @@ _RECORDS_SHOWN = 8
 
 
 def find_problem(run: Run, data: StepData, result: StepResult, grad_norms: Mapping[str, float]) -> str | None:
-    """What is wrong with a step, and on which ranks and records. Every rank must call this, and gets one answer."""
+    """Returns what is wrong with a step's loss or gradients, and on which ranks and records, or else None.
+
+    Every rank must call this, and all get the same answer.
+    """
     factor, limit = run.config.train.loss_spike_factor, math.inf
     if factor and len(run.recent_losses) >= _LOSSES_BEFORE_SPIKES:
         limit = factor * statistics.median(run.recent_losses)

@@ -37,7 +37,7 @@ class EvaluationHook(Hook):
 
 
 def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
-    """Takes the samples `size` at a time, which changes no result."""
+    """Returns the model's scores on the loader's whole corpus, which it takes `size` samples at a time."""
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     exact_matches: Counter[bool] = Counter()
@@ -76,7 +76,7 @@ def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
 
 
 def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> str:
-    """What the model would write, up to its first mistake: later choices follow the true tokens, not its own."""
+    """Returns the model's answer up to its first mistake. Later choices follow the true tokens, not its own."""
     tokens: list[int] = []
     for right, token in zip(expected, chosen, strict=True):
         tokens.append(token)
@@ -87,7 +87,7 @@ def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> 
 
 
 def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, list[int], list[int]]]:
-    """For each sample with targets: its id, its targets, and the model's first choices for them."""
+    """Yields, for each sample with targets, its id, its targets, and the model's first choices for them."""
     if choices is None or choices.shape != batch["labels"].shape:
         return
     choices, bounds = choices.cpu(), pairwise(batch["cu_seqlens"].tolist())

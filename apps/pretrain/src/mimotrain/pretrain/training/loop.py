@@ -59,6 +59,7 @@ def pretrain(
 
 
 def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
+    """Trains until the plan ends or `stopper` has a reason, and yields each step's record."""
     started, steps = time.perf_counter(), run.train_loader.steps(_samples_by_step(run))
 
     def add_flags(reduction: Reduction) -> None:

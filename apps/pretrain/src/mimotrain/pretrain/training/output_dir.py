@@ -1,4 +1,4 @@
-"""Claims a run's folder."""
+"""Locks a run's output folder, checks that all ranks see it, and writes the config into it."""
 
 import contextlib
 import uuid
@@ -34,7 +34,7 @@ def lock_output_dir(output_dir: Path, world: World) -> Iterator[None]:
 
 
 def _check_shared(output_dir: Path, world: World) -> None:
-    """Found out now, and not at the first save."""
+    """Raises unless every rank sees the folder, which would otherwise come out only at the first save."""
     probe = output_dir / world.share(f".probe-{uuid.uuid4().hex}")[0]
     if world.rank == 0:
         probe.touch()

@@ -1,4 +1,4 @@
-"""Everything that the loop works with."""
+"""The state of a training run."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -12,11 +12,13 @@ from mimotrain.pretrain.runtime.session import Session
 
 @dataclass(kw_only=True)
 class Run(Session):
+    """A session that trains: it also has data, an optimizer and a plan."""
+
     starting_point: StartingPoint
     plan: Plan
     train_loader: StepLoader
     valid_loader: StepLoader | None
     optimizer: Optimizer
     recent_losses: deque[float] = field(default_factory=lambda: deque(maxlen=20))
-    """What a spike is measured against."""
+    """The losses of the latest updates, against whose median a spike is measured."""
     bad_steps_in_a_row: int = 0

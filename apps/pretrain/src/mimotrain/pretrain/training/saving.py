@@ -42,13 +42,13 @@ class CheckpointHook(Hook):
 
 
 def save(run: Run) -> None:
-    """Every rank calls this. The checkpoint appears whole or not at all, and only then are older ones pruned."""
+    """Writes a checkpoint, whole or not at all, and only then prunes older ones. Every rank must call this."""
     world, output_dir = run.world, run.config.output_dir
     folder = store.folder_for(output_dir, run.progress.step)
     draft = store.draft_of(folder)
 
     def collectively(action: Callable[[], object], acting: bool) -> None:
-        """Waits for `action` to be done, and raises its failure on every rank."""
+        """Runs `action` on the ranks that are `acting`, waits for them, and raises any failure on every rank."""
         problem = None
         try:
             if acting:

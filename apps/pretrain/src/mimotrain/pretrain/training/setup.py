@@ -27,6 +27,7 @@ from mimotrain.pretrain.training.run import Run
 def set_up(
     config: Config, world: pgroups.World, forward_step: StatefulForwardStep, groups: ProcessGroupCollection | None
 ) -> Run:
+    """Opens the data, builds the model and the optimizer, and loads any checkpoint. Every rank must call this."""
     if config.wandb and not importlib.util.find_spec("wandb"):
         raise ConfigError("wandb is set, but its package is not installed. Install the extra mimotrain[wandb].")
     if groups is not None:
@@ -91,6 +92,7 @@ def set_up(
 
 
 def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[ShardedTensor]) -> None:
+    """Restores the weights, the optimizer's state and the progress from the run's own checkpoint."""
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
     # Where the optimizer updates the model's own weights and not a copy, they are read once.
     already_listed = {box.data.untyped_storage().data_ptr() for box in weights}

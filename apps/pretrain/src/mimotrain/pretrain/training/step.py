@@ -16,7 +16,7 @@ from mimotrain.schedules import Reduction, StepResult
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A step's gradients, before any reaches the weights."""
+    """The result of one forward and backward run over a step's data, before the weights are updated."""
 
     result: StepResult
     grad_norms: dict[str, float]
@@ -81,6 +81,10 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
 
 
 def _checked_attempt(run: Run, data: StepData, step: int) -> tuple[_Attempt, list[str]]:
+    """Computes a step's gradients, again if they are bad and reruns are on, and returns them with any warnings.
+
+    Raises `RunError` after more bad steps in a row than `train.skip_bad_steps` allows.
+    """
     settings, attempt, rerun_note = run.config.train, _Attempt.make(run, data), ""
     warnings = []
     if attempt.problem and settings.rerun_bad_steps:

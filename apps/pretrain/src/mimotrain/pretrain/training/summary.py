@@ -10,7 +10,7 @@ from mimotrain.pretrain.training.run import Run
 
 
 def run_info(run: Run) -> RunInfo:
-    """Every rank must call this."""
+    """Returns what hooks are told before the first step, with the summary lines. Every rank must call this."""
     own_sizes: Counter[str] = Counter()
     for name, shards in run.optimizer.shards.items():
         own_sizes[name] = sum(len(shard.weight) for shard in shards if shard.primary)

@@ -24,7 +24,7 @@ def print_sources(key: str, corpus: Corpus) -> None:
 
 
 def list_bad_records(corpus: Corpus) -> set[int]:
-    """Decode all media, print each bad record as it is found, and return their ids."""
+    """Decodes all media, prints each bad record as it is found, and returns their ids."""
     quiet = not (sys.stderr.isatty() and sys.stdout.isatty())
     problems = track(survey(corpus), "Decoding", len(corpus), console=Console(), transient=True, disable=quiet)
     bad = set()
@@ -56,7 +56,7 @@ def print_statistics(corpus: Corpus, bad: Collection[int]) -> None:
 
 
 def print_samples(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, bad: Collection[int], count: int) -> None:
-    """Show the first usable samples of each source, with targets between ⟦ and ⟧."""
+    """Prints the first usable samples of each source, with targets between ⟦ and ⟧."""
     console = Console(soft_wrap=True)
     for _, ids in corpus.sources:
         for sample_id in islice((i for i in ids if i not in bad), max(count, 0)):
@@ -65,6 +65,7 @@ def print_samples(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, bad: Colle
 
 
 def _styled_spans(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
+    """Yields a sample's stretches of targets, other text and media, each as its text and a style."""
     sample = corpus.sample(sample_id)
     # -1 is a target, -2 any other text, and the rest are the numbers of media items.
     kinds = np.where([False, *sample.targets], -1, -2)

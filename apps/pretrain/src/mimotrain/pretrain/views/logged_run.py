@@ -12,6 +12,8 @@ from mimotrain.pretrain.terminal import printable
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """A run's settings and curves, as read from its config.yaml and metrics.jsonl."""
+
     name: str
     settings: dict[str, Any]
     curves: dict[str, dict[float, float]]

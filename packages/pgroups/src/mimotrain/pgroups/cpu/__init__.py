@@ -1,0 +1,1 @@
+"""Runs megatron-core, which names CUDA directly, on a CPU."""

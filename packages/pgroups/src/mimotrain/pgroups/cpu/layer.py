@@ -60,6 +60,7 @@ def install_cpu_layer() -> None:
 
 
 def _override_for_megatron(method: str, answer: Callable[..., Any]) -> None:
+    """Replaces a method of `torch.Tensor` with `answer` for callers in megatron-core, and for no others."""
     original = getattr(torch.Tensor, method)
 
     @functools.wraps(original)
@@ -71,6 +72,7 @@ def _override_for_megatron(method: str, answer: Callable[..., Any]) -> None:
 
 
 def _adapt(module: ModuleType) -> None:
+    """Points one megatron-core module at the CPU view of torch, and removes its uses of torch.compile."""
     names = vars(module)
     for name, value in list(names.items()):
         if value is torch:
@@ -85,7 +87,7 @@ def _adapt(module: ModuleType) -> None:
 
 
 def _uncompiled(function: Any) -> Any:
-    """megatron-core compiles its small functions, which on a CPU needs a C++ compiler and saves nothing."""
+    """Returns a function without its torch.compile, which on a CPU needs a C++ compiler and saves nothing."""
     if getattr(function, "_torchdynamo_disable", False):
         return function
     return getattr(function, "_torchdynamo_orig_callable", function)

@@ -25,7 +25,10 @@ LOOPBACK = "127.0.0.1"
 
 
 def launch_ranks(module: str, arguments: Sequence[str], nproc: int) -> int:
-    """Run `python -m MODULE ARGUMENTS` on `nproc` ranks, and return the job's exit status."""
+    """Runs `python -m MODULE ARGUMENTS` on `nproc` ranks over loopback, and returns the job's exit status.
+
+    If ranks fail, one cause is printed. SIGTERM and Ctrl-C reach the ranks through their `StopSignals`.
+    """
     with (
         tempfile.TemporaryDirectory(prefix="mimotrain-") as scratch,
         _rendezvous() as port,
@@ -56,7 +59,10 @@ def launch_ranks(module: str, arguments: Sequence[str], nproc: int) -> int:
 
 
 def _wait_forwarding_signals(job: Callable[[], object]) -> None:
-    """Runs the launcher in a thread, where it leaves signals to us: its own answer is to kill ranks in mid-save."""
+    """Waits for torch's launcher, and passes signals on to the ranks through the stop file.
+
+    The launcher runs in a thread, where it installs no handlers: its own would kill ranks in the middle of a save.
+    """
     request, outcome = Path(os.environ[STOP_FILE_VARIABLE]), Future[object]()
 
     def run() -> None:
@@ -110,6 +116,7 @@ def _rank_environment(nproc: int, scratch: str) -> Iterator[None]:
 
 
 def _root_cause(error: ChildFailedError, folder: Path) -> Failure:
+    """Returns the failure that most likely ended the job, from the ranks' reports and exit codes."""
     first = min(read_failures(folder), default=None)
     if first and not first.lost_peer:
         return first

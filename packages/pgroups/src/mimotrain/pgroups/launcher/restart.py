@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 
 def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """A part of `store` that only the ranks of this attempt use."""
+    """Returns a part of `store` that only the ranks of this attempt use. Every rank must call this."""
     if rank:
         token = uuid.uuid4().hex
         store.set(f"asking/{rank}", token)

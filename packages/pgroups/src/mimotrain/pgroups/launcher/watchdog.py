@@ -32,13 +32,16 @@ def run_as_rank(main: Callable[[], int]) -> NoReturn:
 
 
 def _start_watchdog() -> None:
-    """A launcher's SIGTERM only asks a rank to stop after its step, and a launcher that is killed sends nothing."""
+    """Starts the thread that ends this rank when its job is over.
+
+    The launcher cannot: its SIGTERM only asks a rank to stop after the step, and if it is killed it sends nothing.
+    """
     if (folder := _shared_folder()) and folder.is_dir():
         threading.Thread(target=_watch, args=(folder, os.getppid()), daemon=True).start()
 
 
 def _shared_folder() -> Path | None:
-    """One that this machine's ranks share: that of `--nproc`, or torchrun's for this attempt."""
+    """Returns a folder that this machine's ranks share: that of `launch_ranks`, or torchrun's for this attempt."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         return Path(folder)
     return torchrun_folder()

@@ -42,18 +42,18 @@ class Grid:
         return len(self.ranks) // (self.tp * self.cp * self.pp)
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        """A rank's place along each axis."""
+        """Returns a rank's index along each axis."""
         index = self.ranks.index(rank)
         dense, expert = self._axes(expert=False), self._axes(expert=True)
         return {axis: index // stride % size for axis, (stride, size) in (dense | {"ep": expert["ep"]}).items()}
 
     def replicas(self, stage: int) -> list[list[int]]:
-        """For each data-parallel replica, its ranks on one pipeline stage."""
+        """Returns, for each data-parallel replica, its ranks on one pipeline stage."""
         on_stage = {pipeline[stage] for pipeline in self.groups("pp")}
         return [ranks for ranks in self.groups("tp_cp") if ranks[0] in on_stage]
 
     def groups(self, name: str) -> list[list[int]]:
-        """Every group of one kind, named as in `ProcessGroupCollection`, as lists of global ranks."""
+        """Returns every group of one kind, named as in `ProcessGroupCollection`, as lists of global ranks."""
         # Gloo and all-gather groups have the members of the group that they are named after.
         name = name.removesuffix("_gloo").removesuffix("_ag")
         instances = self.optimizer_instances
@@ -76,7 +76,7 @@ class Grid:
         return self._along(EXPERT_GROUPS[name], expert=True)
 
     def _axes(self, expert: bool) -> dict[str, tuple[int, int]]:
-        """Each axis's stride and size."""
+        """Returns each axis's stride and size, as the experts or the dense layers see them."""
         sizes = {"tp": self.tp, "cp": self.cp, "ep": 1, "dp": self.dp, "pp": self.pp}
         if expert and self.ep > 1:
             # Experts see the same ranks, with ep taken out of dp x cp.
@@ -88,6 +88,7 @@ class Grid:
         return axes
 
     def _along(self, spanned: set[str], expert: bool) -> list[list[int]]:
+        """Returns the groups whose ranks differ only along the `spanned` axes."""
         members, starts = [0], [0]
         for axis, (stride, size) in self._axes(expert).items():
             offsets = members if axis in spanned else starts

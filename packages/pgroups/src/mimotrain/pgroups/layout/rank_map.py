@@ -13,6 +13,8 @@ from .rules import ModuleShape
 
 @dataclass(frozen=True)
 class RankMap:
+    """The grid of ranks of every module in a job."""
+
     settings: ParallelSettings
     world_size: int
     grids: Mapping[str, Grid]
@@ -27,7 +29,9 @@ class RankMap:
         shapes: Mapping[str, ModuleShape] | None = None,
         suits: Callable[[int], bool] = lambda dp: True,
     ) -> Self:
-        """Raises `LayoutError` with the cause and a layout that works, and whose dp `suits`.
+        """Lays the modules out on `world_size` ranks.
+
+        If they do not fit, raises `LayoutError` with the cause and a layout that works, and whose dp `suits` accepts.
 
         `shapes` has "language" and each encoder. Without it, the model is taken to fit any layout.
         """
@@ -37,7 +41,7 @@ class RankMap:
         return rank_map
 
     def way_out(self, suits: Callable[[int], bool]) -> str:
-        """A sentence that names the nearest layouts that work, and whose dp `suits`."""
+        """Returns a sentence that names the nearest layouts that work, and whose dp `suits` accepts."""
 
         def works(settings: ParallelSettings, world_size: int) -> bool:
             candidate = self._place(settings, world_size, self.shapes)
@@ -60,7 +64,7 @@ class RankMap:
         return cls(settings, world_size, grids, shapes)
 
     def _problems(self) -> Iterator[str]:
-        """Only the first is of use: each rule relies on those before it."""
+        """Yields what is wrong with the layout. Take only the first: each rule relies on those before it."""
         settings, language = self.settings, self.grids["language"]
         yield from rules.count_problems(settings, self.world_size, self.grids)
         for name in settings.encoders:

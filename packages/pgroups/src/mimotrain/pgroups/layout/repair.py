@@ -14,7 +14,7 @@ _NO_PART_IN_LAYOUT = ("recompute_granularity", "distributed_timeout_minutes")
 
 
 def suggest_repair(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
-    """A sentence with another rank count and with overrides, each given only if `works` accepts it."""
+    """Returns a sentence that offers another rank count and overrides, each only if `works` accepts it."""
     ways = []
     nearest = sorted(range(1, 2 * world_size + 65), key=lambda size: (abs(size - world_size), -size))
     if size := next((size for size in nearest if works(settings, size)), None):
@@ -27,7 +27,7 @@ def suggest_repair(settings: ParallelSettings, world_size: int, works: Callable[
 
 
 def _candidates(settings: ParallelSettings, world_size: int) -> Iterator[Sequence[Change]]:
-    """Single changes first, lowering a size as little as possible; then more and more keys back at their defaults."""
+    """Yields changes to try: single ones that lower a size least, then more and more keys at their defaults."""
     yield [(("language", "sequence_parallel"), True)]
     chosen = list(_chosen(settings))
     for path, value, default in chosen:
@@ -45,7 +45,7 @@ def _candidates(settings: ParallelSettings, world_size: int) -> Iterator[Sequenc
 
 
 def _chosen(settings: BaseModel, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
-    """The path, value and default of each setting that differs from its default, sizes first."""
+    """Yields the path, value and default of each setting that differs from its default, sizes first."""
     for name, field in reversed(type(settings).model_fields.items()):
         value = getattr(settings, name)
         if isinstance(value, BaseModel):

@@ -9,7 +9,7 @@ from .grid import Grid
 
 @dataclass(frozen=True)
 class ModuleShape:
-    """What a layout must fit of one module."""
+    """The sizes of one module that a layout must divide."""
 
     layers: int
     split_by_tp: Mapping[str, int] = field(default_factory=dict)
@@ -63,7 +63,7 @@ def tp_problems(shape: ModuleShape, tp: int) -> Iterator[str]:
 
 
 def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
-    """`key` is the part of `parallel` that gave the module its grid."""
+    """Yields the ways in which a grid does not divide a module. `key` is the setting that gave it that grid."""
     yield from (f"{key}.{problem}" for problem in tp_problems(shape, grid.tp))
     if chunks > shape.layers:
         product = f"pp {grid.pp}" + (f" x vpp {chunks // grid.pp}" if chunks > grid.pp else "")

@@ -11,7 +11,9 @@ from .transfer import Bridge, Route, Transfer, complete
 
 
 class BridgeCommunicator:
-    """Has the methods that megatron-core's multi-module pipeline calls on a `BridgeCommunicator`.
+    """Sends and receives a step's features and gradients over a bridge, round by round.
+
+    It has the methods that megatron-core's multi-module pipeline calls on its own class of this name.
 
     The pipeline expects a tensor in every round, and a round may have none. So received features wait here for the
     language model to ask for them, and their gradients are read from them.
@@ -22,17 +24,21 @@ class BridgeCommunicator:
         self.begin((), (), training=False)
 
     def begin(self, routes: Iterable[Route], inputs: Iterable[Mapping[str, Tensor]], training: bool) -> None:
-        """`inputs` are the encoder's, as this rank's micro-batches show them."""
+        """Starts a step with each round's route, and the encoder's `inputs` in each of this rank's micro-batches."""
         self.has_backward = training and self.bridge.trainable
         self._ahead, self._inputs = deque(routes), deque(inputs)
         self._arrived: deque[Tensor | None] = deque()
         self._awaiting: deque[tuple[Route, Tensor | None]] = deque()
 
     def next_micro_batch(self) -> None:
+        """Makes the oldest features that have arrived the current ones."""
         self._current = self._arrived.popleft(), self._inputs.popleft()
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        """Those of the current micro-batch, whose `inputs` the model was called with."""
+        """Returns the encoder's features for the current micro-batch, [placeholders, hidden], or None.
+
+        `inputs` are those that the model was called with. Raises if they are not the ones that were encoded.
+        """
         features, original = self._current
         same = inputs is original or (
             inputs.keys() == original.keys() and all(torch.equal(inputs[k].cpu(), original[k]) for k in inputs)
@@ -52,7 +58,7 @@ class BridgeCommunicator:
         self._exchange(None, forward=False, backward=True)
 
     def recv_backward(self) -> Tensor | None:
-        """On a rank that is on both sides, this also sends."""
+        """Returns the gradient of the oldest round's features. A rank that is on both sides also sends its own."""
         return self._exchange(None, forward=False, backward=True)
 
     def send_forward_recv_backward(self, features: Tensor) -> Tensor | None:

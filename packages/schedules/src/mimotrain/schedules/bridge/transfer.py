@@ -28,6 +28,8 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Bridge:
+    """The ranks on either side of an encoder's features, and the form that those features have."""
+
     language_ranks: Sequence[Sequence[int]]
     """For each replica, the ranks that embed its rows."""
     encoder_ranks: Sequence[Sequence[int]]
@@ -40,9 +42,11 @@ class Bridge:
     """Whether gradients go back."""
 
     def forward(self, route: Route, features: Tensor | None) -> Transfer:
+        """Returns this rank's part in sending a round's `features`, [rows, width], to the language model."""
         return self._transfer(route, features, _ENCODER, _LANGUAGE)
 
     def backward(self, route: Route, grad: Tensor | None) -> Transfer:
+        """Returns this rank's part in sending their gradient, [rows, width], back to the encoder."""
         return self._transfer(route, grad, _LANGUAGE, _ENCODER)
 
     def _transfer(self, route: Route, own_rows: Tensor | None, source: int, target: int) -> Transfer:
@@ -52,7 +56,7 @@ class Bridge:
         incoming = [item for item in route if item[target] == own_replicas[target]]
 
         def sender(replica: int, receiver: int) -> int:
-            """All ranks of a replica hold the same rows, so they share the sending."""
+            """Returns the rank that sends to `receiver`. A replica's ranks hold the same rows, and share the work."""
             ranks = sides[source][replica]
             return receiver if receiver in ranks else ranks[receiver % len(ranks)]
 

@@ -16,6 +16,7 @@ from ..protocols import Chunk, WrappedChunk
 
 
 def torch_fsdp2(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
+    """Wraps a chunk in torch's FSDP2, set to sum gradients over the replicas."""
     # Only layers are units of their own: a tied embedding must stay gathered until the output layer has used it.
     wrapped = TorchFullyShardedDataParallel(
         chunk.config, DistributedDataParallelConfig(), chunk, {TransformerLayer}, process_group=groups.dp_cp
@@ -29,6 +30,7 @@ def torch_fsdp2(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
 
 
 def megatron_fsdp(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
+    """Wraps a chunk in Megatron-FSDP, with fp32 gradients and overlapped exchanges."""
     config = DistributedDataParallelConfig(
         use_megatron_fsdp=True,
         use_distributed_optimizer=True,
@@ -41,11 +43,13 @@ def megatron_fsdp(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
 
 
 class _MegatronFSDP(FullyShardedDataParallelV1):
+    """Megatron-FSDP for any rank order."""
+
     def sync_rng_states_across_tp_group(self) -> None:
-        """Not wanted: generators are seeded at every step, and each rank's dropout has a generator of its own."""
+        """Does nothing: generators are seeded at every step, and each rank's dropout has a generator of its own."""
 
     def _init_dist_index(self, groups: ProcessGroupCollection) -> FSDPDistributedIndex:
-        """megatron-core's version assumes the default rank order, and that the module has every rank of the job."""
+        """Builds the meshes from `groups`. The original assumes the default order, and all ranks in one module."""
         return FSDPDistributedIndex(
             device_mesh=_mesh(groups.dp_cp, groups.tp),
             expt_device_mesh=_mesh(groups.expt_dp, groups.expt_tp) if self.num_moe_experts else None,

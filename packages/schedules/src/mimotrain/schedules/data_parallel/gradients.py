@@ -12,7 +12,7 @@ from .shards import Shard
 def norms(
     shards: Mapping[str, Sequence[Shard]], of: Literal["weight", "grad"], device: torch.device
 ) -> dict[str, float]:
-    """Each module's L2 norm, the same on every rank. All ranks list all modules, those they do not hold too."""
+    """Returns each module's L2 norm, the same on every rank. All ranks list all modules, even those they lack."""
     squares = squared_norms(shards, of, device)
     dist.all_reduce(squares)
     return dict(zip(shards, squares.sqrt().tolist(), strict=True))
@@ -39,5 +39,6 @@ def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def scale_gradients(shards: Iterable[Shard], factor: float) -> None:
+    """Multiplies the shards' gradients by `factor`, in place."""
     if grads := [grad for shard in shards if (grad := shard.grad) is not None]:
         torch._foreach_mul_(grads, factor)

@@ -16,13 +16,13 @@ from .wrappers import ParallelModule, ParameterInfo
 
 @dataclass(frozen=True)
 class Shard:
-    """A run of consecutive elements of one of a chunk's parameters."""
+    """The range of consecutive elements that this rank holds of one flattened parameter."""
 
     chunk: int
     name: str
-    """Of the parameter in its chunk."""
+    """The parameter's name in its chunk."""
     shape: torch.Size
-    """Of that parameter, before data parallelism splits it."""
+    """The parameter's shape, before data parallelism splits it."""
     start: int
     """Index of the first element in the flattened parameter."""
     main: Tensor
@@ -41,12 +41,12 @@ class Shard:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A flat view of the elements that this rank holds."""
+    """Returns a flat view of the elements of `tensor` that this rank holds."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach().view(-1)
 
 
 def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None) -> list[Shard]:
-    """The shards that this rank holds, given the module's optimizer if it has one."""
+    """Returns the shards that this rank holds of a module. Pass the module's optimizer if it has one."""
     shards = []
     for index, chunk in enumerate(module.chunks):
         for name, parameter in _parameters(module, chunk):
@@ -67,7 +67,7 @@ def _parameters(module: ParallelModule, chunk: WrappedChunk) -> Iterator[tuple[s
 def _locate(
     module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterInfo
 ) -> tuple[Tensor, int, bool] | None:
-    """The tensor that holds this rank's elements, where they start, and whether this replica is their first."""
+    """Returns the tensor with this rank's elements, where they start, and whether this is their first replica."""
     groups = module.groups
     if module.wrapper == "megatron_fsdp":
         return parameter, parameter.megatron_fsdp_slice.start, True

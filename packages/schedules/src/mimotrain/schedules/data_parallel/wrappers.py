@@ -18,7 +18,7 @@ type Wrapper = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_
 
 @dataclass(frozen=True)
 class ParameterInfo:
-    """What a parameter was before wrapping, which may replace it."""
+    """The facts about a parameter that are noted before wrapping, which may replace it."""
 
     shape: torch.Size
     copy: bool
@@ -32,7 +32,7 @@ class ParallelModule:
     """This rank's part of the language model or of an encoder."""
 
     chunks: list[WrappedChunk]
-    """Wrapped: what is called, and what the optimizer is given."""
+    """The wrapped chunks, which are what is called and what the optimizer is given."""
     unwrapped: list[Chunk]
     """The same chunks, as the model built them."""
     groups: ProcessGroupCollection
@@ -42,7 +42,7 @@ class ParallelModule:
 
     @property
     def sharded(self) -> bool:
-        """Every pass gathers weights, so no replica may skip one."""
+        """Whether an FSDP splits the weights. Every pass then gathers them, so no replica may skip one."""
         return self.wrapper in ("torch_fsdp2", "megatron_fsdp")
 
     def start_param_gather(self) -> None:
@@ -58,7 +58,7 @@ class ParallelModule:
                 chunk.finish_param_gather()
 
     def publish_weights(self) -> None:
-        """Call this after writing to the shards, before there is an optimizer."""
+        """Makes the model use what was written to its shards. Call this before there is an optimizer."""
         if self.wrapper != "megatron_fsdp":
             return
         for chunk in cast(list[MegatronFSDPChunk], self.chunks):

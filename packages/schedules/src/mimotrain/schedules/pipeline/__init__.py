@@ -1,0 +1,1 @@
+"""Adapts the language model and the encoders to megatron-core's pipeline schedules."""

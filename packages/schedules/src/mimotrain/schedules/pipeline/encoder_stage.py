@@ -26,7 +26,10 @@ class EncoderStage(torch.nn.Module):
         self._hidden = only_tensor(next(iter(received[0].values()), None))
 
     def forward(self, media: Mapping[str, Any]) -> Tensor:
-        """`media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host."""
+        """Returns the items' features, [sum(lengths), width], or, before the last stage, hidden states.
+
+        `media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host.
+        """
         wrapped, encoder = self._module.chunks[0], cast(EncoderChunk, self._module.unwrapped[0])
         hidden, self._hidden = self._hidden, None
         if lengths := media["lengths"].tolist():
@@ -41,5 +44,5 @@ class EncoderStage(torch.nn.Module):
 
 
 def only_tensor(received: Any) -> Tensor | None:
-    """megatron-core's communicators give a tensor or a list of one, depending on the call."""
+    """Returns the tensor that megatron-core's communicators give either bare or in a list of one."""
     return received[0] if isinstance(received, list) else received

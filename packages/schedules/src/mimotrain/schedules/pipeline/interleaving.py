@@ -18,6 +18,7 @@ class InterleavedCommunicator(P2PCommunicator):
     _first_grad: Tensor | None = None
 
     def begin(self, micro_batches: int, chunks: int, backward: bool) -> None:
+        """Starts a step, and works out whether this stage is the one that must join the two calls."""
         joins = backward and micro_batches == self.pp_group.size() == 2 * (self.pp_group.rank() + 1)
         self._sends_left = micro_batches * chunks if joins else 0
 

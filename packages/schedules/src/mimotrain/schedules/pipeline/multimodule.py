@@ -1,4 +1,4 @@
-"""megatron-core's multi-module pipeline, over our bridges."""
+"""Connects megatron-core's multi-module pipeline to this package's bridges."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from ..bridge.communicator import BridgeCommunicator
 
 
 class Communicator(MultiModulePipelineCommunicator):
-    """For a rank of the module `name`, in a job where the encoders of `bridges` have ranks of their own."""
+    """One rank's pipeline communicator, in a job where the encoders of `bridges` have ranks of their own."""
 
     def __init__(
         self,
@@ -23,7 +23,10 @@ class Communicator(MultiModulePipelineCommunicator):
         later_stages: int,
         frozen_stages: bool,
     ) -> None:
-        """`later_stages` follow this module's. With `frozen_stages`, no gradient goes to its earlier stages."""
+        """Sets up a rank of the module `name`, whose last stage is followed by `later_stages` of other modules.
+
+        With `frozen_stages`, no gradient goes to the module's earlier stages.
+        """
         self._name, self._later_stages = name, later_stages
         p2p = (_ForwardOnly if frozen_stages else P2PCommunicator)(pp, config)
         sends, receives = ([], list(bridges.values())) if name == "language" else ([bridges[name]], [])
@@ -46,6 +49,8 @@ class Communicator(MultiModulePipelineCommunicator):
 
 
 class _ForwardOnly(P2PCommunicator):
+    """A communicator between frozen stages, which sends no gradients back."""
+
     def send_backward(self, grad: Any, is_first_stage: bool) -> None:
         pass
 

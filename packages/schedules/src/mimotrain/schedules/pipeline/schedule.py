@@ -19,6 +19,8 @@ from .stage import Stage
 
 
 class Pipeline:
+    """One module's stages on this rank, with the schedule and the communicator that run them."""
+
     def __init__(
         self,
         name: str,
@@ -29,7 +31,7 @@ class Pipeline:
         timers: Any,
         device: torch.device,
     ) -> None:
-        """`bridges` are those of encoders with ranks of their own. `later_stages` follow this module's."""
+        """Takes the `bridges` of encoders with ranks of their own, and how many stages follow this module's."""
         self._name, self._stages, self._multimodule = name, list(stages), bool(bridges)
         groups, config = module.groups, stages[0].config
         no_sync = [chunk.no_sync for chunk in module.chunks]
@@ -49,6 +51,8 @@ class Pipeline:
         self._schedule = get_forward_backward_func(groups.pp.size(), chunks, self._groups)
 
     def run(self, step: Callable[[Iterator[Any], Any], Any], batches: Sequence[Any], backward: bool) -> None:
+        """Calls `step` for each micro-batch and stage, and with `backward` also runs the backward passes."""
+
         def by_module(batches: Iterator[Any], stage: Any) -> Any:
             output, loss_function = step(batches, stage)
             return {self._name: output}, loss_function

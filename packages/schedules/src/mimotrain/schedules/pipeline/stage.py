@@ -15,7 +15,7 @@ type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
 
 
 class Stage(torch.nn.Module):
-    """One pipeline stage of the language model, with the way to each encoder's features.
+    """One pipeline stage of the language model, which fetches each encoder's features when it is called.
 
     Call it with a micro-batch: `model(**batch)`.
     """
@@ -46,7 +46,7 @@ class Stage(torch.nn.Module):
         modality_inputs: Mapping[str, Mapping[str, Any]] | None = None,
         sample_ids: Tensor | None = None,
     ) -> Tensor:
-        """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
+        """Returns per-token losses, [1, T], where `loss_mask` is not zero; without labels, logits [1, T, vocab].
 
         Both are whole under every layout. A stage before the last returns hidden states for the next one.
         """
