@@ -20,7 +20,7 @@ class Checkpoint:
     path: Path
     manifest: Manifest
     damaged_newer: dict[Path, str]
-    """The newer checkpoints that are damaged, each with its damage."""
+    """The newer checkpoints that are damaged, each with what is wrong with it."""
 
     @property
     def warnings(self) -> list[str]:

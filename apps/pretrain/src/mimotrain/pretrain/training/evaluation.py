@@ -24,9 +24,8 @@ class EvaluationHook(Hook):
 
     def after_step(self, record: StepRecord) -> None:
         run, interval = self._run, self._run.config.train.eval_interval
-        if run.valid_loader and (
-            record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)
-        ):
+        is_due = record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)
+        if run.valid_loader and is_due:
             try:
                 result = evaluate(run, run.valid_loader, record.global_batch_size)
             except DataError:  # Raised on every rank. A bad held-out record must not cost the training so far.

@@ -24,11 +24,10 @@ class CheckpointHook(Hook):
     def before_run(self, info: RunInfo) -> None:
         if info.rank == 0 and info.progress.step < info.train_iters:
             write_config(self._run.config)
-            starting_point = self._run.starting_point
-            for folder in (
-                starting_point.checkpoint.damaged_newer if starting_point.checkpoint and starting_point.resumed else ()
-            ):
-                store.set_aside(folder)
+            start = self._run.starting_point
+            if start.checkpoint and start.resumed:
+                for folder in start.checkpoint.damaged_newer:
+                    store.set_aside(folder)
 
     def after_step(self, record: StepRecord) -> None:
         settings = self._run.config.checkpoint

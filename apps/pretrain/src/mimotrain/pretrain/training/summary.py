@@ -15,7 +15,7 @@ def run_info(run: Run) -> RunInfo:
     for name, shards in run.optimizer.shards.items():
         own_sizes[name] = sum(len(shard.weight) for shard in shards if shard.primary)
     sizes = sum(run.world.share(own_sizes).values(), Counter[str]())
-    valid = f", {len(run.valid_loader.corpus):,} own_sizes out" if run.valid_loader else ""
+    valid = f", {len(run.valid_loader.corpus):,} held out" if run.valid_loader else ""
     steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
