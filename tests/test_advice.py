@@ -10,7 +10,7 @@ from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import load_config
 from mimotrain.pretrain.cli import main
 from mimotrain.pretrain.config import Plan
-from mimotrain.pretrain.config.hardware import GPUS, gpu_named
+from mimotrain.pretrain.planning.hardware import GPUS, gpu_named
 from mimotrain.pretrain.planning.job import Job, Layout
 from mimotrain.pretrain.planning.memory import fullest_rank
 
