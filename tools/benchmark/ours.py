@@ -1,4 +1,4 @@
-"""mimotrain, through `pretrain()`."""
+"""Times mimotrain on a workload, through `pretrain()`."""
 
 import json
 from typing import Any
@@ -13,12 +13,13 @@ from .workload import LR, Workload
 
 
 def run(workload: Workload, task: str, profile: bool = False) -> Timing:
+    """Trains one task with mimotrain, and returns its timing."""
     # Imported here, so that a spawned rival does not wait for megatron-core.
     from mimotrain.pretrain import pretrain
 
     timing = Timing(workload.warm_up)
 
-    class Clock(Hook):
+    class StepTimer(Hook):
         def after_step(self, record: StepRecord) -> None:
             timing.note(record.loss or 0.0)
             if record.step > workload.warm_up:
@@ -32,11 +33,12 @@ def run(workload: Workload, task: str, profile: bool = False) -> Timing:
     }
     file = workload.folder / "ours.yaml"
     file.write_text(json.dumps(common | (_dense(workload) if task == "dense" else _raced(workload, task))))
-    pretrain(load_config(file, workload.overrides), hooks=[Clock(), *[Profile(timing)] * profile])
+    pretrain(load_config(file, workload.overrides), hooks=[StepTimer(), *[Profile(timing)] * profile])
     return timing
 
 
 def _raced(workload: Workload, task: str) -> dict[str, Any]:
+    """Returns the config of a task that the Trainer also runs."""
     folder, cuda = workload.folder, torch.cuda.is_available()
     if task == "text":
         model = {"language": {"from_pretrained": str(folder / "text")}}

@@ -3,10 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-STOP_FILE_VARIABLE = "MIMOTRAIN_STOP_FILE"
-"""Set by `--nproc`: the launcher creates this file to ask its ranks to save and stop."""
-STOPPING = b"\nSaving and stopping after this step. Press Ctrl-C again to stop at once.\n"
-
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that its message gives in full. Every rank raises it."""
@@ -94,7 +90,7 @@ class EvalRecord:
 
 
 class Hook:
-    """Subclass this and override what you need. Hooks are called on every rank."""
+    """The base class of callbacks, which are called on every rank. Subclass it and override what you need."""
 
     def before_run(self, info: RunInfo) -> None:
         """Called once, when the model and data are ready."""

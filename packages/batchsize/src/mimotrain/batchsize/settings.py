@@ -19,7 +19,8 @@ class BatchSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     micro_batch_size: PositiveInt
-    """Samples in one forward pass of one data-parallel rank. It sets memory and speed, never the result."""
+    """Samples in one forward pass of one data-parallel rank. It sets memory and speed, and changes the result
+    only through dropout, the experts' balancing loss and rounding."""
     global_batch_size: PositiveInt | None = None
     """Samples in one step, over all ranks. Give this or step_batch_size_schedule."""
     rampup_batch_size: tuple[PositiveInt, PositiveInt, NonNegativeInt] | None = None
@@ -29,7 +30,7 @@ class BatchSettings(BaseModel):
     schedule_unit: Literal["tokens", "samples"] = "tokens"
     """Of step_batch_size_schedule's thresholds. Tokens count as samples x data.seq_length."""
     decrease_batch_size_if_needed: bool = False
-    """Round each size down to what the ranks can share. It is the one setting that lets dp change the result."""
+    """Round each size down to what the ranks can share. The global batch then depends on dp."""
 
     @field_validator("rampup_batch_size", mode="before")
     @classmethod
@@ -68,7 +69,7 @@ class BatchSettings(BaseModel):
         return "rampup_batch_size" if self.rampup_batch_size else "global_batch_size"
 
     def thresholds(self, seq_length: int) -> dict[int, int]:
-        """Each size, by the consumed samples from which it holds, in ascending order."""
+        """Returns each size, keyed by the consumed samples from which it holds, in ascending order."""
         if self.step_batch_size_schedule:
             # Rounded down, as Megatron does.
             unit = seq_length if self.schedule_unit == "tokens" else 1
@@ -86,8 +87,8 @@ def _entries(schedule: str) -> list[tuple[int, int]]:
             raise ValueError(f"step_batch_size_schedule has {entry!r}, which is not THRESHOLD:SIZE")
         threshold, size = map(_count, entry.split(":"))
         if threshold in entries or not size:
-            fault = "repeats a threshold" if size else "has a size of 0"
-            raise ValueError(f"step_batch_size_schedule's entry {entry} {fault}")
+            problem = "repeats a threshold" if size else "has a size of 0"
+            raise ValueError(f"step_batch_size_schedule's entry {entry} {problem}")
         entries[threshold] = size
     if 0 not in entries:
         raise ValueError(f"step_batch_size_schedule {schedule!r} needs an entry for threshold 0, as in '0:16 1M:32'")

@@ -16,28 +16,32 @@ type LossFunction = Callable[[Any], tuple[Tensor, Tensor | float, Mapping[str, A
 
 
 class LossAccumulator:
+    """Collects one step's losses, target counts and reported values on this rank, and sums them over ranks."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.losses: list[Tensor] = []
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
         self.first_choices: list[Tensor | None] = []
 
-    def score(self, loss_function: LossFunction, stage: Stage, counts: bool, output: Any) -> tuple[Tensor, int, None]:
-        """The loss function as megatron-core's schedules call it. If this rank `counts`, its values are added up."""
+    def compute_loss(
+        self, loss_function: LossFunction, stage: Stage, accumulate: bool, output: Any
+    ) -> tuple[Tensor, int, None]:
+        """Calls the loss function for megatron-core's schedules and, with `accumulate`, keeps its values."""
         returned = loss_function(output)
         if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping)):
             raise TypeError(
                 "a loss function must return (loss summed over targets, number of targets, dict of values to log). "
                 "A mean over the micro-batch would change with the layout."
             )
-        if counts:
+        if accumulate:
             self._add(*returned)
             if not stage.language_model.training:
                 self.first_choices.append(stage.language_model.first_choices)
         return returned[0], 0, None
 
     def _add(self, loss: Tensor, count: Any, report: Mapping[str, Any]) -> None:
-        """Keeps everything on the device, so that the host need not wait for it."""
+        """Keeps one micro-batch's values on the device, so that the host need not wait for them."""
         pair = self._pair(loss, count)
         self.losses.append(pair)
         for name, value in report.items():
@@ -53,7 +57,7 @@ class LossAccumulator:
     def reduce(
         self, reduction: Reduction, names: list[str]
     ) -> Pending[tuple[float, float, dict[str, tuple[float, float]]]]:
-        """Gives the summed loss, its count, and each report's sum and count, over all ranks.
+        """Returns the pending totals over all ranks: the loss, its count, and each report's sum and count.
 
         `names` are the reports that all ranks know of, and that so have a place in `reduction`. A new one is exchanged
         as an object, once, and joins them.

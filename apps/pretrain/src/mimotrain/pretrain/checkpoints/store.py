@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mimotrain.pretrain.checkpoints.manifest import MANIFEST, Damaged, Manifest
+from mimotrain.pretrain.checkpoints.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from mimotrain.pretrain.config import ConfigError
 
 _NAME = re.compile(r"step-(\d+)")
@@ -15,16 +15,18 @@ _NAME = re.compile(r"step-(\d+)")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder that was found to be whole, with its manifest."""
+
     path: Path
     manifest: Manifest
-    passed_over: dict[Path, str]
-    """The newer checkpoints that are damaged, each with its fault."""
+    damaged_newer: dict[Path, str]
+    """The newer checkpoints that are damaged, each with what is wrong with it."""
 
     @property
     def warnings(self) -> list[str]:
         return [
-            f"warning: {folder} is damaged: {fault}. Taking the checkpoint before it."
-            for folder, fault in self.passed_over.items()
+            f"warning: {folder} is damaged: {damage}. Taking the checkpoint before it."
+            for folder, damage in self.damaged_newer.items()
         ]
 
 
@@ -36,20 +38,20 @@ def folder_for(output_dir: Path, step: int) -> Path:
     return output_dir / "checkpoints" / f"step-{step:07d}"
 
 
-def newest(output_dir: Path, altered: ContentCheck | None = None) -> Checkpoint | None:
-    """The newest checkpoint that is whole, or None if the run has none at all."""
-    return _first_whole(_newest_first(output_dir), altered)
+def newest(output_dir: Path, check_content: ContentCheck | None = None) -> Checkpoint | None:
+    """Returns a run's newest checkpoint that is whole, or None if the run has none at all."""
+    return _first_whole(_newest_first(output_dir), check_content)
 
 
-def named(path: Path, key: str, altered: ContentCheck | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the newest of the run there. `key` says where the user gave the path."""
+def find_at(path: Path, key: str, check_content: ContentCheck | None = None) -> Checkpoint:
+    """Returns the checkpoint at `path`, or the newest of the run there. `key` names the path in errors."""
     if not path.is_dir():
         raise ConfigError(f"{key} {path} is not a folder.")
     if (path / MANIFEST).exists() or _NAME.fullmatch(path.name):
         folders = [path]
     else:
         folders = _newest_first(path.parent if path.name == "checkpoints" else path)
-    if checkpoint := _first_whole(folders, altered):
+    if checkpoint := _first_whole(folders, check_content):
         return checkpoint
     raise ConfigError(f"{key} {path} holds no checkpoint. Give a run's output_dir, or a folder in its checkpoints/.")
 
@@ -59,34 +61,36 @@ def _newest_first(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def _first_whole(folders: list[Path], altered: ContentCheck | None) -> Checkpoint | None:
+def _first_whole(folders: list[Path], check_content: ContentCheck | None) -> Checkpoint | None:
     damaged: dict[Path, str] = {}
     for folder in folders:
         try:
             manifest = Manifest.read(folder)
-            if altered and (names := altered(manifest, folder)):
-                raise Damaged(f"{names[0]} does not match its checksum")
+            if check_content and (names := check_content(manifest, folder)):
+                raise DamagedCheckpoint(f"{names[0]} does not match its checksum")
             return Checkpoint(folder, manifest, damaged)
-        except Damaged as fault:
-            damaged[folder] = str(fault)
+        except DamagedCheckpoint as damage:
+            damaged[folder] = str(damage)
     if damaged:
-        faults = "".join(f"\n{folder} is damaged: {fault}." for folder, fault in damaged.items())
-        raise ConfigError(f"no checkpoint is whole.{faults}\nRestore one, or train into another output_dir.")
+        listing = "".join(f"\n{folder} is damaged: {damage}." for folder, damage in damaged.items())
+        raise ConfigError(f"no checkpoint is whole.{listing}\nRestore one, or train into another output_dir.")
     return None
 
 
 def draft_of(folder: Path) -> Path:
-    """Where a checkpoint lies while it is written or removed, under a name that no reader takes."""
+    """Returns where a checkpoint lies while it is written or removed, under a name that no reader takes."""
     return folder.with_name(f".{folder.name}.partial")
 
 
 def begin(folder: Path) -> None:
+    """Creates an empty draft of `folder`, and removes the drafts that killed runs left."""
     for stale in folder.parent.glob(draft_of(Path("step-*")).name):
         shutil.rmtree(stale)
     draft_of(folder).mkdir(parents=True)
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
+    """Writes the manifest into the draft, syncs it to disk, and renames it to `folder`."""
     manifest.write(draft_of(folder))
     # torch syncs the shards that it writes, but megatron-core does not sync its own file.
     for path in (*draft_of(folder).glob("*.json"), draft_of(folder)):
@@ -110,7 +114,7 @@ def prune(output_dir: Path, keep: int) -> None:
         try:
             Manifest.read(folder)
             keep -= 1
-        except Damaged:
+        except DamagedCheckpoint:
             pass
 
 

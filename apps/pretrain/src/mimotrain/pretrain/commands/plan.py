@@ -10,7 +10,7 @@ from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, positive
 from mimotrain.pretrain.config import Config, ConfigError, Plan, load_config, overridden
-from mimotrain.pretrain.config.hardware import GPUS, Gpu
+from mimotrain.pretrain.planning.hardware import GPUS, Gpu
 from mimotrain.pretrain.planning.job import Job
 from mimotrain.pretrain.planning.search import suggest
 from mimotrain.pretrain.views import suggestions
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _job(config: Config, args: argparse.Namespace) -> Job:
+    """Returns the work and the machines that `--suggest` searches layouts for."""
     length, vocab_size = config.data.seq_length, config.model.language.vocab_size
     if (args.sample_tokens or 0) > length:
         raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {length}.")

@@ -1,4 +1,4 @@
-"""A data set as this rank reads it, with all ranks agreeing on which records are bad."""
+"""Loads this rank's share of each step, with all ranks agreeing on which records are bad."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,8 +7,7 @@ from functools import cached_property, partial
 
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, load_steps, open_corpus
-from mimotrain.data_collate.settings import listed
+from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, list_sources, load_steps, open_corpus
 from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.config import Config
@@ -24,14 +23,15 @@ def open_source(
     *,
     check: bool = True,
 ) -> Corpus:
-    """Open what `data.train` or `data.valid` holds, built-in names included."""
+    """Opens the corpus that `data.train` or `data.valid` names, which may be a built-in one."""
     sources = tuple(
-        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in listed(source)
+        each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
     return open_corpus(sources, config.data, tokenizer, encoders, check=check)
 
 
 def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:
+    """Returns each sample's training FLOPs, in the language model and in the named encoders."""
     index, ids = corpus.index, list(sample_ids)
     return [
         flops.language(length, targets) + sum(flops.encoder(name, index.items[name][i]) for name in encoders)
@@ -41,6 +41,8 @@ def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_i
 
 @dataclass
 class StepLoader:
+    """A corpus, and what this rank needs to load its share of any step from it."""
+
     corpus: Corpus
     share: Share
     world: World
@@ -50,7 +52,7 @@ class StepLoader:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the samples' number, order and sizes and a blend's shares, not with where files lie."""
+        """A hash of the samples' number, order and sizes and a blend's shares. It ignores where files lie."""
         index, digest = self.corpus.index, hashlib.sha256()
         for column in (index.lengths, index.targets):
             digest.update(column.data)
@@ -59,20 +61,21 @@ class StepLoader:
         return digest.hexdigest()
 
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
+        """Returns an iterator with one step for each list of sample ids."""
         # An encoder with a layout of its own has its items balanced apart from the language model's samples.
         costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
         return Steps(self, load_steps(self.corpus, sample_ids, self.share, costs))
 
 
 class Steps(Iterator[StepData]):
-    """Iterates over a feed's steps. A record that any rank fails to decode loses its targets on all, or stops all.
+    """An iterator over steps. A record that any rank fails to decode loses its targets on all, or stops all.
 
     Only the ranks that decode a file can see that it is damaged. After `read_ahead` they have said so in the previous
     step's reduction, so that a step of sound records needs no exchange of its own, and no step has to run twice.
     """
 
-    def __init__(self, feed: StepLoader, loaded: Iterator[StepData]) -> None:
-        self._feed, self._loaded = feed, loaded
+    def __init__(self, loader: StepLoader, loaded: Iterator[StepData]) -> None:
+        self._loader, self._loaded = loader, loaded
         self._ahead: tuple[StepData | Exception, Pending[bool]] | None = None
 
     def read_ahead(self, reduction: Reduction) -> None:
@@ -88,10 +91,10 @@ class Steps(Iterator[StepData]):
         (step, may_have_failed), self._ahead = self._ahead or (next(self._loaded), lambda: True), None
         if isinstance(step, Exception):
             raise step
-        feed = self._feed
-        if may_have_failed() and (found := feed.world.share(step.failed or None)):
+        loader = self._loader
+        if may_have_failed() and (found := loader.world.share(step.failed or None)):
             failures = {sample_id: why for theirs in found.values() for sample_id, why in theirs.items()}
             step.skip(failures)
-            feed.skipped.update(failures)
-            feed.corpus.check_skipped(feed.skipped)
+            loader.skipped.update(failures)
+            loader.corpus.check_skipped(loader.skipped)
         return step

@@ -49,9 +49,9 @@ def install_cpu_layer() -> None:
         result = tensor_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    _answer_megatron("type", cuda_type)
-    _answer_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
-    _answer_megatron("record_stream", lambda tensor, stream: None)
+    _override_for_megatron("type", cuda_type)
+    _override_for_megatron("cuda", lambda tensor, *args, **kwargs: tensor)
+    _override_for_megatron("record_stream", lambda tensor, stream: None)
     warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module=_PREFIX)
     # The one generator serves as both, so this warning would follow every dropout.
     logging.getLogger(f"{_PREFIX}.tensor_parallel.random").addFilter(
@@ -59,7 +59,8 @@ def install_cpu_layer() -> None:
     )
 
 
-def _answer_megatron(method: str, answer: Callable[..., Any]) -> None:
+def _override_for_megatron(method: str, answer: Callable[..., Any]) -> None:
+    """Replaces a method of `torch.Tensor` with `answer` for callers in megatron-core, and for no others."""
     original = getattr(torch.Tensor, method)
 
     @functools.wraps(original)
@@ -71,6 +72,7 @@ def _answer_megatron(method: str, answer: Callable[..., Any]) -> None:
 
 
 def _adapt(module: ModuleType) -> None:
+    """Points one megatron-core module at the CPU view of torch, and removes its uses of torch.compile."""
     names = vars(module)
     for name, value in list(names.items()):
         if value is torch:
@@ -85,7 +87,7 @@ def _adapt(module: ModuleType) -> None:
 
 
 def _uncompiled(function: Any) -> Any:
-    """megatron-core compiles its small functions, which on a CPU needs a C++ compiler and saves nothing."""
+    """Returns a function without its torch.compile, which on a CPU needs a C++ compiler and saves nothing."""
     if getattr(function, "_torchdynamo_disable", False):
         return function
     return getattr(function, "_torchdynamo_orig_callable", function)

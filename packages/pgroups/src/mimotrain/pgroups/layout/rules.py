@@ -9,7 +9,7 @@ from .grid import Grid
 
 @dataclass(frozen=True)
 class ModuleShape:
-    """What a layout must fit of one module."""
+    """The sizes of one module that a layout must divide."""
 
     layers: int
     split_by_tp: Mapping[str, int] = field(default_factory=dict)
@@ -17,6 +17,10 @@ class ModuleShape:
     kv_heads: int | None = None
     """tp may also be a multiple of these."""
     experts: int = 0
+
+    def allows_tp(self, tp: int) -> bool:
+        """Returns whether `tp` tensor-parallel ranks can split the module."""
+        return not any(tp_problems(self, tp))
 
 
 def count_problems(settings: ParallelSettings, world_size: int, grids: Mapping[str, Grid]) -> Iterator[str]:
@@ -59,7 +63,7 @@ def tp_problems(shape: ModuleShape, tp: int) -> Iterator[str]:
 
 
 def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
-    """`key` is the part of `parallel` that gave the module its grid."""
+    """Yields the ways in which a grid does not divide a module. `key` is the setting that gave it that grid."""
     yield from (f"{key}.{problem}" for problem in tp_problems(shape, grid.tp))
     if chunks > shape.layers:
         product = f"pp {grid.pp}" + (f" x vpp {chunks // grid.pp}" if chunks > grid.pp else "")

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .wrappers import ParallelModule, ParameterFacts
+from ..protocols import MegatronFSDPChunk, WrappedChunk
+from .wrappers import ParallelModule, ParameterInfo
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A run of consecutive elements of one of a chunk's parameters."""
+    """The range of consecutive elements that this rank holds of one flattened parameter."""
 
     chunk: int
     name: str
-    """Of the parameter in its chunk."""
+    """The parameter's name in its chunk."""
     shape: torch.Size
-    """Of that parameter, before data parallelism splits it."""
+    """The parameter's shape, before data parallelism splits it."""
     start: int
     """Index of the first element in the flattened parameter."""
     main: Tensor
@@ -40,12 +41,12 @@ class Shard:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A flat view of the elements that this rank holds."""
+    """Returns a flat view of the elements of `tensor` that this rank holds."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach().view(-1)
 
 
 def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None) -> list[Shard]:
-    """The shards that this rank holds, given the module's optimizer if it has one."""
+    """Returns the shards that this rank holds of a module. Pass the module's optimizer if it has one."""
     shards = []
     for index, chunk in enumerate(module.chunks):
         for name, parameter in _parameters(module, chunk):
@@ -57,16 +58,16 @@ def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None
     return [shard for shard in shards if len(shard.weight)]
 
 
-def _parameters(module: ParallelModule, chunk: Any) -> Iterator[tuple[str, Any]]:
+def _parameters(module: ParallelModule, chunk: WrappedChunk) -> Iterator[tuple[str, Any]]:
     if module.wrapper == "megatron_fsdp":
-        return iter(chunk.param_and_grad_buffer.optimizer_named_parameters)
+        return iter(cast(MegatronFSDPChunk, chunk).param_and_grad_buffer.optimizer_named_parameters)
     return chunk.module.named_parameters()
 
 
 def _locate(
-    module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterFacts
+    module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterInfo
 ) -> tuple[Tensor, int, bool] | None:
-    """The tensor that holds this rank's elements, where they start, and whether this replica is their first."""
+    """Returns the tensor with this rank's elements, where they start, and whether this is their first replica."""
     groups = module.groups
     if module.wrapper == "megatron_fsdp":
         return parameter, parameter.megatron_fsdp_slice.start, True

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, cast
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from ..protocols import Chunk, MegatronFSDPChunk, WrappedChunk
 from . import fsdp
 from .param_gather import OverlappingDDP
 
@@ -16,8 +17,8 @@ type Wrapper = Literal["ddp", "distributed_optimizer", "torch_fsdp2", "megatron_
 
 
 @dataclass(frozen=True)
-class ParameterFacts:
-    """What a parameter was before wrapping, which may replace it."""
+class ParameterInfo:
+    """The facts about a parameter that are noted before wrapping, which may replace it."""
 
     shape: torch.Size
     copy: bool
@@ -30,17 +31,18 @@ class ParameterFacts:
 class ParallelModule:
     """This rank's part of the language model or of an encoder."""
 
-    chunks: list[Any]
-    """Wrapped: what is called, and what the optimizer is given."""
-    unwrapped: list[Any]
+    chunks: list[WrappedChunk]
+    """The wrapped chunks, which are what is called and what the optimizer is given."""
+    unwrapped: list[Chunk]
+    """The same chunks, as the model built them."""
     groups: ProcessGroupCollection
     wrapper: Wrapper
-    facts: list[dict[str, ParameterFacts]]
+    facts: list[dict[str, ParameterInfo]]
     trainable: bool
 
     @property
     def sharded(self) -> bool:
-        """Every pass gathers weights, so no replica may skip one."""
+        """Whether an FSDP splits the weights. Every pass then gathers them, so no replica may skip one."""
         return self.wrapper in ("torch_fsdp2", "megatron_fsdp")
 
     def start_param_gather(self) -> None:
@@ -56,14 +58,16 @@ class ParallelModule:
                 chunk.finish_param_gather()
 
     def publish_weights(self) -> None:
-        """Call this after writing to the shards, before there is an optimizer."""
-        for chunk in self.chunks if self.wrapper == "megatron_fsdp" else ():
+        """Makes the model use what was written to its shards. Call this before there is an optimizer."""
+        if self.wrapper != "megatron_fsdp":
+            return
+        for chunk in cast(list[MegatronFSDPChunk], self.chunks):
             chunk.module.install_optimized_model_weights()
             chunk.start_param_sync(force_sync=True)
 
 
 def wrap(
-    chunks: Sequence[Any],
+    chunks: Sequence[Chunk],
     groups: ProcessGroupCollection,
     wrapper: Wrapper = "ddp",
     *,
@@ -78,7 +82,7 @@ def wrap(
     """
     if overlap_param_gather and not (overlap and wrapper == "distributed_optimizer"):
         raise ValueError("overlap_param_gather needs overlap, and the wrapper distributed_optimizer")
-    facts = [{name: _facts(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
+    facts = [{name: _parameter_info(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
     trainable = any(parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
     if wrapper == "torch_fsdp2":
         wrapped = [fsdp.torch_fsdp2(chunk, groups) for chunk in chunks]
@@ -91,15 +95,15 @@ def wrap(
     return ParallelModule(wrapped, list(chunks), groups, wrapper, facts, trainable)
 
 
-def _facts(parameter: torch.Tensor, groups: ProcessGroupCollection) -> ParameterFacts:
+def _parameter_info(parameter: torch.Tensor, groups: ProcessGroupCollection) -> ParameterInfo:
     replicated = not getattr(parameter, "tensor_model_parallel", False)
     copy = getattr(parameter, "shared", False) or (replicated and groups.tp.rank() > 0)
-    return ParameterFacts(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
+    return ParameterInfo(parameter.shape, copy, expert=not getattr(parameter, "allreduce", True))
 
 
 def _ddp(
-    chunk: Any, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
-) -> Any:
+    chunk: Chunk, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
+) -> WrappedChunk:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=overlap and groups.dp_cp.size() > 1,

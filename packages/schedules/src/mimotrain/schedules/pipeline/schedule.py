@@ -1,7 +1,7 @@
 """Chooses and calls the megatron-core schedule for the module that this rank runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,23 +11,28 @@ from megatron.core.process_groups_config import MultiModuleProcessGroupCollectio
 
 from ..bridge.communicator import BridgeCommunicator
 from ..data_parallel.wrappers import ParallelModule
+from ..protocols import EncoderChunk
+from .encoder_stage import EncoderStage
 from .interleaving import InterleavedCommunicator
 from .multimodule import Communicator
+from .stage import Stage
 
 
 class Pipeline:
+    """One module's stages on this rank, with the schedule and the communicator that run them."""
+
     def __init__(
         self,
         name: str,
         module: ParallelModule,
-        stages: list[Any],
-        links: Mapping[str, BridgeCommunicator],
+        stages: Sequence[Stage | EncoderStage],
+        bridges: Mapping[str, BridgeCommunicator],
         later_stages: int,
         timers: Any,
         device: torch.device,
     ) -> None:
-        """`links` are those of encoders with ranks of their own. `later_stages` follow this module's."""
-        self._name, self._stages, self._multimodule = name, stages, bool(links)
+        """Takes the `bridges` of encoders with ranks of their own, and how many stages follow this module's."""
+        self._name, self._stages, self._multimodule = name, list(stages), bool(bridges)
         groups, config = module.groups, stages[0].config
         no_sync = [chunk.no_sync for chunk in module.chunks]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
@@ -35,9 +40,9 @@ class Pipeline:
         # NCCL wants every rank of a group in its first operation, and a send involves two.
         dist.all_reduce(torch.zeros(1, device=device), group=groups.pp)
         self._last = name == "language" and groups.pp.rank() == groups.pp.size() - 1
-        if links:
-            frozen = name != "language" and module.unwrapped[0].settings.frozen
-            self._communicator = Communicator(name, groups.pp, config, links, later_stages, frozen)
+        if bridges:
+            frozen = name != "language" and cast(EncoderChunk, module.unwrapped[0]).settings.frozen
+            self._communicator = Communicator(name, groups.pp, config, bridges, later_stages, frozen)
             self._groups = MultiModuleProcessGroupCollection({name: groups}, name if name == "language" else None)
         else:
             kind = InterleavedCommunicator if len(stages) > 1 else P2PCommunicator
@@ -46,6 +51,8 @@ class Pipeline:
         self._schedule = get_forward_backward_func(groups.pp.size(), chunks, self._groups)
 
     def run(self, step: Callable[[Iterator[Any], Any], Any], batches: Sequence[Any], backward: bool) -> None:
+        """Calls `step` for each micro-batch and stage, and with `backward` also runs the backward passes."""
+
         def by_module(batches: Iterator[Any], stage: Any) -> Any:
             output, loss_function = step(batches, stage)
             return {self._name: output}, loss_function

@@ -7,6 +7,7 @@ import torch
 from megatron.core.enums import ModelType
 from torch import Tensor
 
+from ..protocols import LanguageChunk, WrappedChunk
 from .encoder_stage import only_tensor
 
 type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
@@ -14,14 +15,14 @@ type FeatureSource = Callable[[Mapping[str, Any]], Tensor | None]
 
 
 class Stage(torch.nn.Module):
-    """One pipeline stage of the language model, with the way to each encoder's features.
+    """One pipeline stage of the language model, which fetches each encoder's features when it is called.
 
     Call it with a micro-batch: `model(**batch)`.
     """
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, wrapped: Any, unwrapped: Any, sources: Mapping[str, FeatureSource]) -> None:
+    def __init__(self, wrapped: WrappedChunk, unwrapped: LanguageChunk, sources: Mapping[str, FeatureSource]) -> None:
         super().__init__()
         self.module = wrapped
         self.config = unwrapped.config
@@ -45,7 +46,7 @@ class Stage(torch.nn.Module):
         modality_inputs: Mapping[str, Mapping[str, Any]] | None = None,
         sample_ids: Tensor | None = None,
     ) -> Tensor:
-        """Per-token losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
+        """Returns per-token losses, [1, T], where `loss_mask` is not zero; without labels, logits [1, T, vocab].
 
         Both are whole under every layout. A stage before the last returns hidden states for the next one.
         """
