@@ -37,11 +37,17 @@ class ModelSettings(Settings):
     def module(self, name: str) -> LanguageSettings | EncoderSettings:
         return self.language if name == "language" else self.encoders[name]
 
+    def feature_width(self, name: str) -> int:
+        """Returns the width of the encoder `name`'s rows: the embedding's part, then each of its deepstack levels."""
+        return (1 + self.encoders[name].family.deepstack_levels) * self.language.hidden_size
+
     def split_sizes(self, name: str) -> dict[str, int]:
         """Returns the sizes that tensor parallelism splits in the module called `name`, by their keys."""
         module = self.module(name)
         key = "model.language" if name == "language" else f"model.encoders.{name}"
-        sizes = {f"{key}.num_attention_heads": module.num_attention_heads, f"{key}.ffn_hidden_size": module.ffn_size}
+        inner = self.language.family.split_sizes() if name == "language" else {"ffn_hidden_size": module.ffn_size}
+        sizes = {f"{key}.num_attention_heads": module.num_attention_heads}
+        sizes |= {f"{key}.{field}": size for field, size in inner.items()}
         sizes[f"{key}'s key and value width"] = 2 * module.kv_heads * module.head_size
         if name != "language":
             sizes[f"{key}.projector's width, model.language.hidden_size"] = self.language.hidden_size
@@ -52,6 +58,11 @@ class ModelSettings(Settings):
         for name in self.encoders:
             if name == "language" or not name.replace("-", "_").isidentifier():
                 raise ValueError(f"an encoder cannot be named {name!r}: use letters, digits, _ and -, not 'language'")
+            if (levels := self.encoders[name].family.deepstack_levels) > self.language.num_layers:
+                raise ValueError(
+                    f"the encoder {name} has {levels} deepstack levels, each of which is added after a block of its "
+                    f"own, but model.language.num_layers is {self.language.num_layers}"
+                )
         if self.language.frozen and all(e.frozen and e.projector.frozen for e in self.encoders.values()):
             raise ValueError("every module is frozen, so there is nothing to train")
         return self

@@ -129,7 +129,7 @@ class RankContext:
             language_ranks=receivers,
             encoder_ranks=senders,
             group=self.world.group_of({rank for replica in (*receivers, *senders) for rank in replica}),
-            width=self.config.model.language.hidden_size,
+            width=self.config.model.feature_width(name),
             dtype=self.dtype,
             device=self.world.device,
             trainable=not (encoder.frozen and encoder.projector.frozen),

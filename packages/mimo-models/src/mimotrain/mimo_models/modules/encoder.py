@@ -37,7 +37,7 @@ class Encoder(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.settings = settings = description.settings.encoders[name]
-        self.pg_collection, self.width = groups, description.settings.language.hidden_size
+        self.pg_collection, self.width = groups, description.settings.feature_width(name)
         stage, stages = (groups.pp.rank(), groups.pp.size()) if options.split_encoder else (0, 1)
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
         *earlier, count = layers_by_stage(settings.used_layers, stages)[: stage + 1]

@@ -132,6 +132,11 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
         return False
 
     @property
+    def deepstack_levels(self) -> int:
+        """The further features of each placeholder. Level i is added to the hidden states after block i."""
+        return 0
+
+    @property
     def max_size(self) -> int | None:
         """The longest clip, in samples."""
         return None
