@@ -16,6 +16,7 @@ from .parameters.filling import WeightSource as WeightSource
 from .parameters.filling import fill as fill
 from .parameters.filling import fill_run as fill_run
 from .parameters.pieces import Piece as Piece
+from .parameters.pretrained import untrained_weights as untrained_weights
 from .preprocessor import Preprocessor as Preprocessor
 from .settings import EncoderSettings as EncoderSettings
 from .settings import LanguageSettings as LanguageSettings

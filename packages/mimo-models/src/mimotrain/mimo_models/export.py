@@ -35,6 +35,12 @@ class Export:
 
     def write(self, folder: Path) -> list[str]:
         """Writes the folder, and returns notes for the user: which class loads what, and what had to change."""
+        language = self.description.settings.language
+        untrained = language.family.weight_map.untrained if language.from_pretrained else {}
+        lacking = [f"It lacks the weights {keys} ({use}), which are not trained." for keys, use in untrained.items()]
+        return self._write(folder) + lacking
+
+    def _write(self, folder: Path) -> list[str]:
         language, encoders = self.description.settings.language, self.description.settings.encoders
         if not encoders:
             return self._write_language(folder)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mimotrain.mimo_models import Preprocessor
+from mimotrain.mimo_models import Preprocessor, untrained_weights
 from mimotrain.pgroups import Grid
 from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.training.run import Run
@@ -20,7 +20,8 @@ def run_info(run: Run) -> RunInfo:
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
     layouts += [f"{name} {layout.placement} {_sizes(grids[name])}" for name, layout in parallel.encoders.items()]
-    kernels = run.context.kernels.describe(run.world.device, run.context.dtype, run.config.model.language.head_size)
+    language = run.config.model.language
+    kernels = run.context.kernels.describe(run.world.device, run.context.dtype, language.head_size, language)
     lines = (
         f"device  {run.world.device.type} x {run.world.size}, {str(run.context.dtype).removeprefix('torch.')}",
         f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
@@ -37,6 +38,8 @@ def _pretrained(run: Run) -> Iterator[str]:
     for name in ("language", *run.config.model.encoders):
         if (source := run.config.model.module(name).from_pretrained) and name not in run.starting_point.modules:
             yield f"weights {name} from {source}"
+            for weights in untrained_weights(run.config.model.module(name)):
+                yield f"warning: its weights {weights} are not trained, and an export will lack them."
     for name, encoder in run.config.model.encoders.items():
         if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."

@@ -22,6 +22,8 @@ class WeightMap:
     """Patterns for their keys that we do not train. Any other key that `keys` lacks is an error."""
     constants: Mapping[str, float] = field(default_factory=dict)
     """The value that an export gives each of their weights that we lack. Any other such weight is an error."""
+    untrained: Mapping[str, str] = field(default_factory=dict)
+    """Patterns for whole keys of weights that we leave out and a user may miss, each with what they are for."""
 
     def lacks(self, name: str) -> bool:
         return _INDEX.sub("*", name) in self.lacking

@@ -1,6 +1,7 @@
 """Reads a module's starting weights from a pretrained model."""
 
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..families.base.whole import WholeFamily
 from ..huggingface.files import read_config
+from ..huggingface.stacked_experts import UnstackedFiles
 from ..huggingface.weight_files import WeightFiles
 from ..huggingface.weight_map import KeyFinder
 from ..settings import EncoderSettings, LanguageSettings
@@ -25,7 +27,7 @@ def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, 
     whole = WholeFamily.by_model_type().get(read_config(source).model_type)
     if whole and name != "language":
         weight_map = replace(weight_map, outside=whole.projector_keys)
-    files = WeightFiles(source)
+    files = UnstackedFiles(source)
     finder = KeyFinder(weight_map, files.keys)
     if unknown := finder.unknown_keys():
         raise ModelError(f"{source} has the weight {unknown[0]}, for which {settings.family.name} has no place.")
@@ -45,10 +47,19 @@ def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, 
     return read
 
 
+def untrained_weights(settings: LanguageSettings | EncoderSettings) -> list[str]:
+    """Describes the weights of `settings.from_pretrained` that are left out of training, and so of an export."""
+    patterns = settings.family.weight_map.untrained
+    keys = WeightFiles(settings.from_pretrained).keys if settings.from_pretrained and patterns else {}
+    return [f"{each} ({purpose})" for each, purpose in patterns.items() if any(fnmatchcase(key, each) for key in keys)]
+
+
 def check_against_source(name: str, settings: LanguageSettings | EncoderSettings) -> None:
     """Raises unless the settings describe the model that they name as `from_pretrained`."""
     source, key = str(settings.from_pretrained), "model.language" if name == "language" else f"model.encoders.{name}"
     ours, theirs = dict(settings) | settings.derived, settings.read_pretrained(source)
+    if theirs.get("rope_scaling", True) is None:  # Adding it is how a model's context is made longer.
+        del theirs["rope_scaling"]
     for field in sorted(theirs.keys() - _FREE_KEYS):
         if ours[field] != theirs[field]:
             raise ModelError(f"{key}.{field} is {ours[field]}, but {source} has {theirs[field]}. Give that value.")
