@@ -4,7 +4,10 @@ _SAME_NAME = {
     "": "seed",
     "model.language.": """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
         rotary_base max_position_embeddings vocab_size make_vocab_size_divisible_by hidden_dropout attention_dropout
-        init_method_std num_experts moe_router_topk moe_aux_loss_coeff""",
+        init_method_std num_experts moe_router_topk moe_aux_loss_coeff moe_ffn_hidden_size moe_layer_freq
+        moe_shared_expert_intermediate_size moe_router_pre_softmax rotary_percent mrope_section linear_attention_freq
+        linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
+        linear_conv_kernel_dim""",
     "data.": "seq_length num_workers",
     "batch.": """micro_batch_size global_batch_size rampup_batch_size step_batch_size_schedule
         decrease_batch_size_if_needed""",

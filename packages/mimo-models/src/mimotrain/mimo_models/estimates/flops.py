@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..families.base.settings import TransformerSettings
-from ..settings import EncoderSettings, LanguageSettings, ModelSettings
+from ..settings import EncoderSettings, ModelSettings
+from .blocks import block_costs
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class Flops:
 
 
 def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
-    language, width = model.language, model.language.hidden_size
+    blocks, width = block_costs(model.language), model.language.hidden_size
     return Flops(
-        per_token=2 * language.num_layers * matrix_weights(language, active=True),
-        per_pair=_per_pair(language) * language.num_layers,
+        per_token=sum(2 * block.active_weights for block in blocks),
+        per_pair=sum(block.pair_flops for block in blocks),
         per_target=2 * width * vocab_size,
         tower={name: _tower(encoder) for name, encoder in model.encoders.items()},
         projector={name: 2 * projector_weights(encoder, width) for name, encoder in model.encoders.items()},
@@ -45,7 +46,7 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
     forward, passes = _forward_flops(model, vocab_size), 2 if model.language.frozen else 3
     encoders = model.encoders.items()
     return Flops(
-        per_token=passes * forward.per_token,
+        per_token=passes * forward.per_token + 3 * sum(block.state_flops for block in block_costs(model.language)),
         per_pair=3 * forward.per_pair,
         per_target=passes * forward.per_target,
         tower={name: forward.tower[name] * (1 if e.frozen else 3) for name, e in encoders},
@@ -53,15 +54,10 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
     )
 
 
-def matrix_weights(settings: TransformerSettings, active: bool = False) -> int:
-    """Returns the weights in one block's matrices. With `active`, only the experts that a token visits count."""
-    width = settings.hidden_size
-    attention = 2 * width * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
-    if not isinstance(settings, LanguageSettings):
-        return attention + 2 * width * settings.ffn_size
-    experts = settings.num_experts or 0
-    mlps = (settings.moe_router_topk if active else experts) if experts else 1
-    return attention + mlps * 3 * width * settings.ffn_size + experts * width
+def matrix_weights(settings: TransformerSettings) -> int:
+    """Returns the weights in the matrices of an encoder's block."""
+    attention = settings.head_size * (settings.num_attention_heads + settings.kv_heads)
+    return 2 * settings.hidden_size * (attention + settings.ffn_size)
 
 
 def projector_weights(encoder: EncoderSettings, width: int) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..description import ModelDescription
 from ..families.base.settings import TransformerSettings
 from ..layers.limits import LOGITS_AT_ONCE
+from .blocks import block_costs
 from .parameters import ParameterCount, encoder_parameters, language_parameters
 
 
@@ -39,11 +40,12 @@ def language_memory(
     """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples."""
     settings = description.settings.language
     tokens = micro_batch_size * description.seq_length / cp
-    mlps = settings.moe_router_topk if settings.num_experts else 1
+    saved = [block.saved_values for block in block_costs(settings)]
     # Interleaving starts further chunks before the first backward pass.
     in_flight = min(micro_batches, pp - stage + (vpp > 1) * (pp - 1) / vpp)
     layers = math.ceil(settings.num_layers / pp) * in_flight
-    activations = tokens * value_bytes * _saved_values(settings, layers, 3 * mlps, recompute) / tp
+    per_token = layers * 2 * settings.hidden_size + max(saved) if recompute else layers * sum(saved) / len(saved)
+    activations = tokens * value_bytes * per_token / tp
     if stage == pp - 1:
         activations += 10 * min(LOGITS_AT_ONCE, tokens * description.vocab_size / tp)
     count = language_parameters(description, tp, ep, pp, vpp, stage)
@@ -65,16 +67,16 @@ def encoder_memory(
     settings = description.settings.encoders[name]
     layers = 1 if settings.frozen else settings.used_layers * micro_batches_in_flight
     # Without sequence parallelism, tp splits only about half of a block's activations.
-    per_token = _saved_values(settings, layers, 2, recompute) * (1 + 1 / tp) / 2
-    features = micro_batches_in_flight * 3 * description.settings.language.hidden_size
+    per_token = _saved_values(settings, layers, recompute) * (1 + 1 / tp) / 2
+    features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
     return _with_state(encoder_parameters(description, name, tp), replicas, 1, value_bytes, activations)
 
 
-def _saved_values(settings: TransformerSettings, layers: float, mlp_tensors: int, recompute: bool) -> float:
-    """Returns the values per token that `layers` blocks save for the backward pass."""
+def _saved_values(settings: TransformerSettings, layers: float, recompute: bool) -> float:
+    """Returns the values per token that `layers` of an encoder's blocks save for the backward pass."""
     attention = 2 * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
-    block = 5 * settings.hidden_size + attention + mlp_tensors * settings.ffn_size
+    block = 5 * settings.hidden_size + attention + 2 * settings.ffn_size
     return layers * 2 * settings.hidden_size + block if recompute else layers * block
 
 

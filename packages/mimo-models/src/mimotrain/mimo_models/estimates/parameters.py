@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..description import ModelDescription, layers_by_stage
+from ..description import ModelDescription
+from .blocks import stage_block_costs
 from .flops import matrix_weights, projector_weights
 
 
@@ -21,18 +22,12 @@ def language_parameters(
 ) -> ParameterCount:
     """Counts the share of the language model that a rank of pipeline stage `stage` holds."""
     settings = description.settings.language
-    width, layers = settings.hidden_size, sum(layers_by_stage(settings.num_layers, pp * vpp)[stage::pp])
-    count = settings.num_experts or 0
-    experts, router = count * 3 * width * settings.ffn_size, count * width
-    block = (matrix_weights(settings) - experts - router) / tp + router + 2 * width
-    if settings.family.qkv_bias:
-        block += (settings.num_attention_heads + 2 * settings.kv_heads) * settings.head_size / tp
-    if settings.family.qk_norm:
-        block += 2 * settings.head_size
+    width, blocks = settings.hidden_size, stage_block_costs(settings, pp, vpp, stage)
     first, last = stage == 0, stage == pp - 1
     tables = (first or last) if description.tied_embeddings else first + last
-    dense = layers * block + tables * description.padded_vocab_size(tp) * width / tp + last * width
-    held = layers * experts / (tp * ep)
+    dense = sum(block.split / tp + block.replicated for block in blocks)
+    dense += tables * description.padded_vocab_size(tp) * width / tp + last * width
+    held = sum(block.experts for block in blocks) / (tp * ep)
     return ParameterCount(dense + held, 0) if settings.frozen else ParameterCount(0, dense, held)
 
 

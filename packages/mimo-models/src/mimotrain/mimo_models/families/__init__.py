@@ -5,6 +5,6 @@ below are the registry. Families import torch and transformers inside their meth
 """
 
 from . import clip, llama, llava, siglip, whisper
-from .qwen import qwen2, qwen3
+from .qwen import qwen2, qwen3, qwen3_5, qwen_vl
 
-__all__ = ["clip", "llama", "llava", "qwen2", "qwen3", "siglip", "whisper"]
+__all__ = ["clip", "llama", "llava", "qwen2", "qwen3", "qwen3_5", "qwen_vl", "siglip", "whisper"]

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.identity_op import IdentityOp
@@ -16,6 +17,10 @@ class PreNormLayer(TransformerLayer):
     """Attention, an MLP, or both, each between a norm and a residual sum.
 
     The general `forward` costs the host more time than a small layer's kernels take on a GPU.
+
+    Hidden states wider than the model have deepstack's levels beside them, which are zero at text tokens. Each block
+    ends by adding the first one, and passes on the rest. As one tensor, they go wherever the hidden states go: through
+    recomputation, over sequence- and context-parallel ranks, and to later pipeline stages.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -25,14 +30,18 @@ class PreNormLayer(TransformerLayer):
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None, rotary_pos_emb: Tensor | None = None, **unused: Any
     ) -> tuple[Tensor, None]:
-        hidden = hidden_states
+        hidden, levels = hidden_states, []
+        if hidden.size(-1) > self.config.hidden_size:
+            hidden, *levels = hidden.split(self.config.hidden_size, dim=-1)
         if not isinstance(self.self_attention, IdentityOp):
             normed = self.input_layernorm(hidden)
             branch = self.self_attention(normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb)
             hidden = self._add(hidden, *branch)
         if not isinstance(self.mlp, IdentityOp):
             hidden = self._add(hidden, *self.mlp(self.pre_mlp_layernorm(hidden)))
-        return hidden, None
+            if levels:
+                hidden = hidden + levels.pop(0)
+        return torch.cat([hidden, *levels], dim=-1) if levels else hidden, None
 
     def _add(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Any:
         if self.training and self.hidden_dropout:

@@ -1,5 +1,6 @@
 """A mixture of experts whose experts run as one grouped matrix product."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import permute, unpermute
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
 
-from .mlp import SwiGLU
+from .mlp import GatedMLP, SwiGLU
 
 _ALIGNMENT = 16
 """The bytes that torch's grouped product wants every row of its factors to be a multiple of."""
@@ -29,7 +31,16 @@ class MixtureOfExperts(MoELayer):
         count = len(tokens) * self.config.moe_router_topk
         by_expert, probs, order, *_ = permute(tokens, routing_map, probs, num_out_tokens=count)
         output, _ = self.experts(by_expert, routing_map.sum(0), probs)
-        return unpermute(output, order, tokens.shape).view_as(hidden_states), None
+        output = unpermute(output, order, tokens.shape).view_as(hidden_states)
+        return output + self.shared_experts(hidden_states) if self.use_shared_expert else output, None
+
+
+class SharedExpert(SharedExpertMLP, GatedMLP):
+    """megatron-core's shared expert and its gate, around our MLP."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
+            super().__init__(*args, **kwargs)
 
 
 class GroupedExperts(torch.nn.Module):

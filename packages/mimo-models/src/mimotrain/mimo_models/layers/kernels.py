@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 import shutil
@@ -16,6 +17,8 @@ from megatron.core.extensions import transformer_engine as te
 from megatron.core.transformer.mlp import MLPSubmodules
 from torch import Tensor
 
+from ..settings import LanguageSettings
+from .delta_net.rule import chunked_delta_rule, fla_delta_rule
 from .linear import ColumnLinear, RowLinear
 
 _PROBE_LENGTH = 256
@@ -51,9 +54,16 @@ class Kernels:
             return MLPSubmodules(linear_fc1=te.TEColumnParallelLinear, linear_fc2=te.TERowParallelLinear)
         return MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
 
-    def describe(self, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    def describe(
+        self, device: torch.device, dtype: torch.dtype, head_size: int, language: LanguageSettings | None = None
+    ) -> str:
         layers = f"{'Transformer Engine' if self.transformer_engine else 'torch'} layers{', compiled' * self.compile}"
-        return f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
+        text = f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
+        if not language or not any(block.linear_attention for block in language.blocks):
+            return text
+        sizes = language.delta_net
+        rule = delta_rule(device, dtype, sizes.linear_key_head_dim, sizes.linear_value_head_dim)
+        return f"{text}; {'torch' if rule is chunked_delta_rule else 'fla'} delta rule"
 
 
 @contextlib.contextmanager
@@ -98,6 +108,34 @@ def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> A
     except RuntimeError:  # Old GPUs lack it, as do some head sizes.
         return None
     return causal if (found - expected).norm() < 0.02 * expected.norm() else None
+
+
+@functools.cache
+def delta_rule(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> Callable[..., Tensor]:
+    """Returns fla's gated delta rule, if it runs here and gives the result of ours, and otherwise ours."""
+    wanted = device.type == "cuda" and dtype == torch.bfloat16 and importlib.util.find_spec("fla")
+    return fla_delta_rule if wanted and fla_agrees(device, dtype, key_size, value_size) else chunked_delta_rule
+
+
+def fla_agrees(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
+    # The second sample starts inside a chunk, and the decay is slow enough for a state that crossed over to show.
+    bounds, generator = (0, 100, _PROBE_LENGTH), torch.Generator().manual_seed(0)
+    shapes = [(2, key_size), (2, key_size), (4, value_size), (4,), (4,)]
+    query, key, value, decay, beta = (torch.randn(bounds[-1], *shape, generator=generator) for shape in shapes)
+    query, key, value, beta = (x.to(device, dtype) for x in (query, key, value, beta.sigmoid()))
+    inputs = query, key, value, -0.02 * decay.abs().to(device), beta
+
+    @torch.enable_grad()
+    def results(rule: Callable[..., Tensor]) -> list[Tensor]:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        output = rule(*leaves, bounds)
+        return [x.float() for x in (output.detach(), *torch.autograd.grad(output, leaves, value))]
+
+    try:
+        found = results(fla_delta_rule)
+    except Exception:  # fla refuses some GPUs and versions of Triton, whose compiler has error types of its own.
+        return False
+    return all((x - y).norm() < 0.03 * y.norm() for x, y in zip(found, results(chunked_delta_rule), strict=True))
 
 
 @torch.enable_grad()

@@ -3,15 +3,19 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+
+from .fusion import Fusion
 
 
 class Norm:
     """Builds a norm. megatron-core's own builder refuses sequence parallelism, which only needs a mark."""
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
-        kind = RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+        rms = ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma else RMSNorm
+        kind = rms if config.normalization == "RMSNorm" else torch.nn.LayerNorm
         norm: Any = kind(hidden_size, eps=eps)
         norm.returns_residual = False
         for parameter in norm.parameters():
@@ -24,6 +28,29 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Any:
         return super().forward(x) if x.is_cuda else _RMSNorm.apply(x, self.weight, self.eps)
+
+
+class ZeroCenteredRMSNorm(Fusion):
+    """An RMSNorm that multiplies by 1 + weight. That sum is taken in fp32, as bf16 would round most of it away."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.zeros(size)), eps
+
+    @staticmethod
+    def formula(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, 1 + weight.float(), eps)
+
+    def eager(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _RMSNorm.apply(x, 1 + weight.float(), eps)
+
+    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+        return super().forward(x, self.weight, self.eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalises the last axis, in the precision of `weight`."""
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):

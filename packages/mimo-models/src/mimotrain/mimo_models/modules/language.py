@@ -1,6 +1,7 @@
 """The language model: megatron-core's `HybridModel`, fed packed rows."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,12 @@ from torch import Tensor
 
 from ..description import ModelDescription, layers_by_stage
 from ..layers.attention.context_parallel import own_part
-from ..layers.attention.rotary import rotation_table
+from ..layers.attention.rotary import mrope_axes, rotation_table
 from ..layers.linear import Embedding
 from ..layers.norms import Norm
 from ..layers.output_layer import OutputLayer, Targets
 from ..settings import LanguageSettings
-from .specs import BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+from .specs import BuildOptions, attention_parts, delta_net_parts, layer_spec, mlp_parts, transformer_config
 
 
 class LanguageModel(HybridModel):
@@ -34,10 +35,10 @@ class LanguageModel(HybridModel):
     ) -> None:
         settings = description.settings.language
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
-        block = "*E" if settings.num_experts else "*-"
         attention = attention_parts(description.seq_length, settings.family.qk_norm, options.kernels.linears)
         layers = HybridStackSubmodules(
             attention_layer=layer_spec(**attention),
+            gdn_layer=layer_spec(**delta_net_parts(options.kernels.linears)),
             mlp_layer=layer_spec(**mlp_parts(linears=options.kernels.linears)),
             moe_layer=layer_spec(**mlp_parts(experts=True)),
             final_norm=Norm,
@@ -47,7 +48,7 @@ class LanguageModel(HybridModel):
             ModuleSpec(HybridStack, submodules=layers),
             vocab_size=description.padded_vocab_size(groups.tp.size()),
             max_sequence_length=description.seq_length,
-            hybrid_layer_pattern="|".join(block * count for count in layers_by_stage(settings.num_layers, stages)),
+            hybrid_layer_pattern=_layer_pattern(settings, stages),
             pre_process=stage == 0,
             post_process=stage == stages - 1,
             share_embeddings_and_output_weights=description.tied_embeddings,
@@ -63,7 +64,9 @@ class LanguageModel(HybridModel):
             self.embedding.word_embeddings.__class__ = Embedding
             self.embedding.embedding_dropout = torch.nn.Identity()  # Dropout is for the residual branches alone.
         # Not a buffer, so that it stays fp32 when the model is cast.
-        self.frequencies = _frequencies(settings)
+        self.frequencies, self.rotary_scale = _frequencies(settings)
+        sections, interleaved = settings.mrope_sections, settings.family.mrope_interleaved
+        self.mrope_axes = mrope_axes(len(self.frequencies), sections, interleaved) if sections else None
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
         self.summed_loss = False
@@ -88,8 +91,9 @@ class LanguageModel(HybridModel):
     ) -> Tensor:
         """Returns losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
 
-        `media` holds pairs of positions in the row and the features that go there. Arguments and results are whole
-        rows under every layout. A stage before the last returns its share of the hidden states.
+        `media` holds pairs of positions in the row and the features that go there, [placeholders, hidden], with any
+        deepstack levels beside them. `position_ids` is [1, T], or under M-RoPE may be [3, 1, T]. Arguments and results
+        are whole rows under every layout. A stage before the last returns its share of the hidden states.
         `loss_mask` may be on the host, which saves waiting for the device.
         """
         self.first_choices = None
@@ -98,7 +102,8 @@ class LanguageModel(HybridModel):
         if self.pre_process:
             hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
             for positions, features in media:
-                hidden = hidden.index_copy(0, positions, features.unsqueeze(1))
+                width = max(hidden.size(-1), features.size(-1))
+                hidden = _widened(hidden, width).index_copy(0, positions, _widened(features, width).unsqueeze(1))
             hidden = own_part(hidden, cp)
             if self.config.expert_model_parallel_size > 1 and torch.is_grad_enabled():
                 # Frozen, and without media, this rank would skip a backward pass whose exchanges its peers enter.
@@ -106,22 +111,41 @@ class LanguageModel(HybridModel):
             if self.config.sequence_parallel:
                 hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
 
-        self.frequencies = self.frequencies.to(position_ids.device)
-        table = rotation_table(own_part(position_ids[0], cp), self.frequencies, self.config.params_dtype)
-        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table)
+        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=self._rotation_table(position_ids))
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
         return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
 
-    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = ()) -> int:
-        """Returns the likeliest token after one sample's `tokens`, [1, T], on a model that is not split."""
+    def next_token(
+        self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = (), position_ids: Tensor | None = None
+    ) -> int:
+        """Returns the likeliest token after one sample's `tokens`, [1, T], on a model that is not split.
+
+        `position_ids` are the prompt's, if they are not its tokens' indices. Later tokens count on from the highest.
+        """
         length = tokens.size(1)
-        positions = torch.arange(length, device=tokens.device).unsqueeze(0)
-        self.eval()(tokens, positions, torch.tensor([0, length]), tokens, positions == length - 1, media)
+        indices = positions = torch.arange(length, device=tokens.device).unsqueeze(0)
+        if position_ids is not None:
+            later = indices[:, : length - position_ids.size(-1)] + position_ids.max() + 1
+            positions = torch.cat([position_ids, later.expand(*position_ids.shape[:-1], -1)], dim=-1)
+        self.eval()(tokens, positions, torch.tensor([0, length]), tokens, indices == length - 1, media)
         assert self.first_choices is not None
         return int(self.first_choices[0, -1])
+
+    def _rotation_table(self, position_ids: Tensor) -> Tensor:
+        self.frequencies = self.frequencies.to(position_ids.device)
+        if position_ids.dim() == 2:
+            positions = position_ids[0]
+        elif self.mrope_axes is not None and position_ids.shape[:-1] == (3, 1):
+            self.mrope_axes = self.mrope_axes.to(position_ids.device, non_blocking=True)
+            positions = position_ids[:, 0].T.index_select(1, self.mrope_axes)
+        else:
+            takes = "[1, T]" if self.mrope_axes is None else "[1, T] or [3, 1, T]"
+            raise ValueError(f"{self.settings.architecture} takes position_ids of {takes}, not {[*position_ids.shape]}")
+        positions = own_part(positions, self.pg_collection.cp)
+        return rotation_table(positions, self.frequencies, self.config.params_dtype, self.rotary_scale)
 
     def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
         cp = self.pg_collection.cp
@@ -151,21 +175,33 @@ class LanguageModel(HybridModel):
         return in_row(losses)
 
 
-def _frequencies(settings: LanguageSettings) -> Tensor:
+def _widened(rows: Tensor, width: int) -> Tensor:
+    return F.pad(rows, (0, width - rows.size(-1))) if rows.size(-1) < width else rows
+
+
+def _layer_pattern(settings: LanguageSettings, stages: int) -> str:
+    """Returns `HybridModel`'s notation: a letter for each half of a block, and a bar between stages."""
+    blocks = (("G" if block.linear_attention else "*") + ("E" if block.experts else "-") for block in settings.blocks)
+    return "|".join("".join(islice(blocks, count)) for count in layers_by_stage(settings.num_layers, stages))
+
+
+def _frequencies(settings: LanguageSettings) -> tuple[Tensor, float]:
+    """Returns the rotary embedding's frequencies, and the factor on its cosines and sines."""
     if settings.rope_scaling:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](settings.family.config())[0]
-    return 1 / settings.rotary_base ** (torch.arange(0, settings.head_size, 2) / settings.head_size)
+        return ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](settings.family.config())
+    return 1 / settings.rotary_base ** (torch.arange(0, settings.rotary_size, 2) / settings.rotary_size), 1.0
 
 
 def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions) -> TransformerConfig:
     experts = {
         "num_moe_experts": settings.num_experts,
-        "moe_ffn_hidden_size": settings.ffn_size,
+        "moe_ffn_hidden_size": settings.expert_size,
+        "moe_shared_expert_intermediate_size": settings.shared_expert_size,
+        "moe_shared_expert_gate": settings.family.shared_expert,
         "moe_router_topk": settings.moe_router_topk,
-        # A softmax over a single chosen expert would give the router no gradient.
-        "moe_router_pre_softmax": settings.moe_router_topk == 1,
+        "moe_router_pre_softmax": not settings.normalizes_routing,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "aux_loss" if settings.moe_aux_loss_coeff else "none",
         "moe_aux_loss_coeff": settings.moe_aux_loss_coeff,
@@ -183,6 +219,9 @@ def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options:
         add_bias_linear=False,
         add_qkv_bias=settings.family.qkv_bias,
         qk_layernorm=settings.family.qk_norm,
+        layernorm_zero_centered_gamma=settings.family.zero_centered_norms,
+        attention_output_gate=settings.family.attention_output_gate,
+        **settings.delta_net._asdict(),
         pipeline_model_parallel_size=groups.pp.size(),
         virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
         context_parallel_size=groups.cp.size(),

@@ -19,7 +19,8 @@ from ..families.base.settings import TransformerSettings
 from ..layers.attention.core import FusedAttention
 from ..layers.attention.self_attention import BidirectionalAttention, CausalAttention
 from ..layers.block import PreNormLayer
-from ..layers.experts import GroupedExperts, MixtureOfExperts
+from ..layers.delta_net.layer import GatedDeltaNet
+from ..layers.experts import GroupedExperts, MixtureOfExperts, SharedExpert
 from ..layers.kernels import Kernels
 from ..layers.mlp import BiasedMLP, GatedMLP
 from ..layers.norms import Norm
@@ -96,11 +97,17 @@ def attention_parts(
     return {"input_layernorm": Norm, "self_attention": attention}
 
 
+def delta_net_parts(linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
+    """Returns the first half of a block with a gated delta net, as fields of `TransformerLayerSubmodules`."""
+    return {"input_layernorm": Norm, "self_attention": ModuleSpec(GatedDeltaNet, submodules=linears)}
+
+
 def mlp_parts(experts: bool = False, linears: MLPSubmodules = LINEARS) -> dict[str, Any]:
     """Returns the second half of a block, as fields of `TransformerLayerSubmodules`."""
     mlp = partial(_dense_mlp, submodules=linears)
     if experts:
-        mlp = partial(MixtureOfExperts, submodules=MoESubmodules(experts=GroupedExperts))
+        shared = partial(SharedExpert, submodules=linears)
+        mlp = partial(MixtureOfExperts, submodules=MoESubmodules(experts=GroupedExperts, shared_experts=shared))
     return {"pre_mlp_layernorm": Norm, "mlp": mlp}
 
 

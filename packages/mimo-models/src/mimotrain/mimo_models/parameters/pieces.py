@@ -23,7 +23,11 @@ _RENAMES = [
     (r"\.pre_mlp_layernorm", ".mlp_norm"),
     (r"\.q_layernorm", ".query_norm"),
     (r"\.k_layernorm", ".key_norm"),
+    (r"\.self_attention\.out_proj", ".linear_attention.output"),
+    (r"\.self_attention\.(?=in_proj|conv|A_log|dt_bias|output_norm)", ".linear_attention."),
     (r"\.self_attention", ".attention"),
+    (r"\.shared_experts\.gate_weight", ".shared_expert_gate.weight"),
+    (r"\.shared_experts", ".shared_expert"),
     (r"\.linear_proj", ".output"),
     (r"\.linear_fc2", ".down"),
 ]
@@ -90,7 +94,8 @@ def _pieces(module: Any, name: str, parameter: Tensor, held_shape: tuple[int, ..
     if ".linear_qkv." in name:
         # Rows run group by group: the group's query heads, then its key head, then its value head.
         settings, row = module.settings, 0
-        sizes = {"query": settings.num_attention_heads // settings.kv_heads, "key": 1, "value": 1}
+        queries = settings.num_attention_heads * (1 + module.config.attention_output_gate)
+        sizes = {"query": queries // settings.kv_heads, "key": 1, "value": 1}
         for index in range(settings.kv_heads):
             for part, heads in sizes.items():
                 size = heads * settings.head_size
@@ -100,6 +105,16 @@ def _pieces(module: Any, name: str, parameter: Tensor, held_shape: tuple[int, ..
                     offset = index * size + start - row
                     yield piece(logical, size * settings.kv_heads, offset, stop - start, start - first)
                 row += size
+    elif name.endswith((".in_proj.weight", ".conv_weight")):
+        # A gated delta net's tensors hold this rank's heads of one section after the other.
+        sizes, layer, row = module.settings.delta_net, name.rpartition(".linear_attention.")[0], 0
+        qkv, heads = [sizes.key_width, sizes.key_width, sizes.value_width], [sizes.linear_num_value_heads]
+        projections = {"gate": [sizes.value_width], "qkv": qkv, "beta": heads, "decay": heads}
+        for part, sections in (projections if ".in_proj." in name else {"conv": qkv}).items():
+            for index, size in enumerate(sections):
+                start = sum(sections[:index]) + rank * size // ranks
+                yield piece(f"{layer}.linear_attention.{part}.weight", sum(sections), start, size // ranks, row)
+                row += size // ranks
     elif ".linear_fc1." in name:
         parts = ["gate", "up"] if module.config.gated_linear_unit else ["up"]
         size = held // len(parts)

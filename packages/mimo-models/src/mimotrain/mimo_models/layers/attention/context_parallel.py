@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
 from torch import Tensor
 
 
@@ -19,7 +19,23 @@ def own_part(row: Tensor, cp: dist.ProcessGroup) -> Tensor:
 
 def whole_row(part: Tensor, cp: dist.ProcessGroup) -> Tensor:
     """Undoes `own_part`. The gradient of each token is summed over the ranks that used it."""
-    parts = gather_from_sequence_parallel_region(part, group=cp).chunk(2 * cp.size())
+    return _in_row_order(gather_from_sequence_parallel_region(part, group=cp), cp)
+
+
+def tokens_to_heads(shares: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    """Trades every rank's heads of this rank's tokens, [cp, tokens / cp, width], for its own, [tokens, width]."""
+    return _in_row_order(all_to_all(cp, shares).flatten(0, 1), cp)
+
+
+def heads_to_tokens(row: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    """Undoes `tokens_to_heads`."""
+    parts = row.chunk(2 * cp.size())
+    by_rank = torch.cat([parts[index] for rank in range(cp.size()) for index in (rank, -1 - rank)])
+    return all_to_all(cp, by_rank).unflatten(0, (cp.size(), -1))
+
+
+def _in_row_order(by_rank: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    parts = by_rank.chunk(2 * cp.size())
     return torch.cat([*parts[::2], *parts[::-2]])
 
 

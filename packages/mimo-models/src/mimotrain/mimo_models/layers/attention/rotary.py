@@ -3,41 +3,59 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..fusion import Fusion
+from ..norms import rms_norm
 
 type HeadNorms = tuple[Tensor, Tensor, float]
 """The weights of the query and key norms, and their epsilon."""
 
 
-def rotation_table(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns the cosines and sines that every layer uses for a row, [tokens, 2, head size / 2]."""
-    angles = torch.outer(positions.float(), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1).to(dtype)
+def rotation_table(positions: Tensor, frequencies: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """Returns the cosines and sines that every layer uses for a row, [tokens, 2, frequencies], times YaRN's `scale`.
+
+    `positions` is [tokens], or under M-RoPE [tokens, frequencies].
+    """
+    angles = positions.float().reshape(len(positions), -1) * frequencies
+    table = torch.stack([angles.cos(), angles.sin()], dim=1)
+    return (table if scale == 1 else table * scale).to(dtype)
+
+
+def mrope_axes(frequencies: int, sections: tuple[int, int, int], interleaved: bool) -> Tensor:
+    """Returns the axis that each frequency follows: 0 for time, 1 for height and 2 for width."""
+    if interleaved:  # Once height or width has had its turns, time takes its place.
+        return torch.tensor([index % 3 if index // 3 < sections[index % 3] else 0 for index in range(frequencies)])
+    return torch.tensor([axis for axis, count in enumerate(sections) for _ in range(count)])
 
 
 class SplitAndRotate(Fusion):
-    """Takes [tokens, groups, queries per group + 2, head size]. Returns three tensors [tokens, heads, head size]."""
+    """Takes [tokens, groups, queries per group + 2, head size]. Returns three tensors [tokens, heads, head size].
+
+    If `gated`, each query is followed by its output gate, and the gates are a fourth result. A table of fewer than
+    head size / 2 frequencies rotates only the start of each head.
+    """
 
     @staticmethod
-    def formula(mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:
+    def formula(mixed: Tensor, table: Tensor, norms: HeadNorms | None, gated: bool = False) -> Any:
         query, key, value = _split(mixed)
+        query, *gates = query.unflatten(2, (-1, 2)).unbind(3) if gated else [query]
         if norms:
-            query = F.rms_norm(query, query.shape[-1:], norms[0], norms[2])
-            key = F.rms_norm(key, key.shape[-1:], norms[1], norms[2])
+            query, key = rms_norm(query, norms[0], norms[2]), rms_norm(key, norms[1], norms[2])
         cos, sin = table[:, :, None, None].unbind(1)
+        half, still = table.size(2), mixed.size(3) - 2 * table.size(2)
 
         def rotated(heads: Tensor) -> Tensor:
-            first, second = heads.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+            first, second, *rest = heads.split([half, half, still] if still else [half, half], dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1)
 
         # A view of the values would keep the whole projection until the backward pass.
-        return rotated(query).flatten(1, 2), rotated(key).flatten(1, 2), value.contiguous().flatten(1, 2)
+        return tuple(x.contiguous().flatten(1, 2) for x in (rotated(query), rotated(key), value, *gates))
 
-    def eager(self, mixed: Tensor, table: Tensor, norms: HeadNorms | None) -> Any:
-        return self.formula(mixed, table, norms) if norms else _SplitAndRotate.apply(mixed, table)
+    def eager(self, mixed: Tensor, table: Tensor, norms: HeadNorms | None, gated: bool = False) -> Any:
+        if norms or gated or 2 * table.size(2) < mixed.size(3):
+            return self.formula(mixed, table, norms, gated)
+        return _SplitAndRotate.apply(mixed, table)
 
 
 def _split(mixed: Tensor) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
+from ..fusion import Fusion
 from .rotary import HeadNorms, SplitAndRotate
 
 
@@ -23,6 +24,7 @@ class CausalAttention(_Attention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.split_and_rotate = SplitAndRotate()
+        self.output_gate = _OutputGate()
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
         """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`."""
@@ -32,18 +34,30 @@ class CausalAttention(_Attention):
         if sharing > 1:  # Several ranks share a key head. Each takes their whole group, and then its own queries.
             mixed = all_gather_last_dim_from_tensor_parallel_region(mixed, group=tp)
             mixed = mixed.chunk(groups, dim=-1)[tp.rank() // sharing].contiguous()
-        mixed = mixed.view(len(mixed), -1, self.config.num_attention_heads // groups + 2, size)
-        query, key, value = self.split_and_rotate(mixed, rotary_pos_emb, self._head_norms())
+        gated = self.config.attention_output_gate
+        mixed = mixed.view(len(mixed), -1, (1 + gated) * self.config.num_attention_heads // groups + 2, size)
+        query, key, value, *gates = self.split_and_rotate(mixed, rotary_pos_emb, self._head_norms(), gated)
         if sharing > 1:
-            query = query.chunk(sharing, dim=1)[tp.rank() % sharing]
-        return self.linear_proj(self._attend(query, key, value, attention_mask).flatten(1).unsqueeze(1))
+            query, *gates = (x.chunk(sharing, dim=1)[tp.rank() % sharing] for x in (query, *gates))
+        output = self._attend(query, key, value, attention_mask)
+        if gated:
+            output = self.output_gate(output, *gates)
+        return self.linear_proj(output.flatten(1).unsqueeze(1))
 
     def _head_norms(self) -> HeadNorms | None:
         if self.q_layernorm is None:
             return None
         weights = self.q_layernorm.weight, self.k_layernorm.weight
         ensure_params_ready(weights)  # Their modules are not called, so no hook waits for an overlapped gather.
+        if self.config.layernorm_zero_centered_gamma:
+            weights = 1 + weights[0].float(), 1 + weights[1].float()
         return *weights, self.config.layernorm_epsilon
+
+
+class _OutputGate(Fusion):
+    @staticmethod
+    def formula(heads: Tensor, gates: Tensor) -> Tensor:
+        return heads * gates.sigmoid()
 
 
 class BidirectionalAttention(_Attention):

@@ -1,0 +1,89 @@
+"""What each block of a language model holds, computes and saves. Imports no torch."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from ..description import layers_by_stage
+from ..layers.limits import DELTA_RULE_CHUNK
+from ..settings import LanguageSettings
+
+
+class BlockCost(NamedTuple):
+    """The costs of a block, or of its half. FLOPs are those of the forward pass."""
+
+    split: int
+    """Parameters that tensor parallelism splits, without the routed experts'."""
+    replicated: int
+    """Parameters that every tensor-parallel rank holds."""
+    active_weights: int
+    """The weights in the matrices that one token passes through."""
+    saved_values: int
+    """The values per token that are kept for the backward pass."""
+    experts: int = 0
+    """The routed experts' parameters."""
+    pair_flops: int = 0
+    """For each pair of a token and one that it attends to."""
+    state_flops: int = 0
+    """For each token, in the delta rule."""
+
+
+def block_costs(settings: LanguageSettings) -> list[BlockCost]:
+    """Returns the cost of each block, in order."""
+    blocks, costs = settings.blocks, {}
+    for block in set(blocks):
+        halves = (_delta_net if block.linear_attention else _attention), (_experts if block.experts else _mlp)
+        costs[block] = BlockCost(*map(sum, zip(*(half(settings) for half in halves), strict=True)))
+    return [costs[block] for block in blocks]
+
+
+def stage_block_costs(settings: LanguageSettings, pp: int, vpp: int, stage: int) -> list[BlockCost]:
+    """Returns the costs of the blocks in all chunks of one pipeline stage."""
+    costs = iter(block_costs(settings))
+    chunks = [list(islice(costs, count)) for count in layers_by_stage(settings.num_layers, pp * vpp)]
+    return [cost for chunk in chunks[stage::pp] for cost in chunk]
+
+
+def _attention(settings: LanguageSettings) -> BlockCost:
+    width, family = settings.hidden_size, settings.family
+    queries, keys = settings.num_attention_heads * settings.head_size, settings.kv_heads * settings.head_size
+    gates = queries * family.attention_output_gate
+    matrices = width * (2 * queries + gates + 2 * keys)
+    return BlockCost(
+        split=matrices + (queries + gates + 2 * keys) * family.qkv_bias,
+        replicated=width + 2 * settings.head_size * family.qk_norm,
+        active_weights=matrices,
+        saved_values=3 * width + 2 * (queries + gates + keys),
+        pair_flops=4 * queries,
+    )
+
+
+def _delta_net(settings: LanguageSettings) -> BlockCost:
+    width, sizes, chunk = settings.hidden_size, settings.delta_net, DELTA_RULE_CHUNK
+    keys, values, heads = sizes.key_width, sizes.value_width, sizes.linear_num_value_heads
+    convolved = 2 * keys + values
+    matrices = width * (convolved + 2 * values + 2 * heads)
+    return BlockCost(
+        split=matrices + convolved * sizes.linear_conv_kernel_dim + 2 * heads,
+        replicated=width + sizes.linear_value_head_dim,
+        active_weights=matrices,
+        # With fla's kernel. The plain form keeps fp32 tensors as well, unless it is recomputed.
+        saved_values=3 * width + 2 * convolved + 3 * values + heads * (2 * sizes.linear_key_head_dim + chunk),
+        state_flops=4 * chunk * (keys + values) + 6 * values * sizes.linear_key_head_dim,
+    )
+
+
+def _mlp(settings: LanguageSettings) -> BlockCost:
+    width, matrices = settings.hidden_size, 3 * settings.hidden_size * settings.ffn_size
+    return BlockCost(matrices, width, matrices, saved_values=2 * width + 3 * settings.ffn_size)
+
+
+def _experts(settings: LanguageSettings) -> BlockCost:
+    width, count, shared = settings.hidden_size, settings.num_experts or 0, settings.shared_expert_size or 0
+    routers, visited = width * (count + bool(shared)), settings.moe_router_topk * settings.expert_size + shared
+    return BlockCost(
+        split=3 * width * shared,
+        replicated=width + routers,
+        active_weights=3 * width * visited + routers,
+        saved_values=2 * width + 3 * visited,
+        experts=3 * width * count * settings.expert_size,
+    )

@@ -1,0 +1,63 @@
+"""The ways to stretch a rotary embedding over a longer context."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from .family import require
+from .settings import Settings
+
+_YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+
+
+class RopeScaling(Settings):
+    """Stretches the rotary embedding. The keys are transformers'."""
+
+    rope_type: Literal["linear", "llama3", "yarn"]
+    """All frequencies alike; only the low ones; or only the low ones, with sharper attention."""
+    factor: Annotated[float, Field(ge=1)]
+    """How much slower they turn."""
+    low_freq_factor: PositiveFloat | None = None
+    """For llama3."""
+    high_freq_factor: PositiveFloat | None = None
+    """For llama3."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """For llama3 and yarn: the context length before stretching."""
+    attention_factor: PositiveFloat | None = None
+    """For yarn: multiplies the rotated queries and keys. Default: 1 + 0.1 x ln(factor)."""
+    beta_fast: PositiveFloat | None = None
+    """For yarn: a frequency with more turns than this in the original context is left alone. Default: 32."""
+    beta_slow: PositiveFloat | None = None
+    """For yarn: a frequency with fewer turns than this is slowed by the whole factor. Default: 1."""
+    mscale: PositiveFloat | None = None
+    """For yarn: with mscale_all_dim, another way to give attention_factor."""
+    mscale_all_dim: PositiveFloat | None = None
+    """For yarn."""
+    truncate: bool | None = None
+    """For yarn: round the ends of the range between beta_fast and beta_slow. Default: true."""
+
+    @classmethod
+    def read(cls, config: Any) -> Self | None:
+        """Returns the scaling in a transformers config, if it has any."""
+        rope = config.rope_parameters
+        require("rope_type", rope["rope_type"], ["default", "linear", "llama3", "yarn"])
+        if rope["rope_type"] == "default":
+            return None
+        values = {key: rope[key] for key in cls.model_fields if key in rope and key not in _YARN_KEYS}
+        if rope["rope_type"] == "yarn":
+            values |= {key: rope[key] for key in _YARN_KEYS if rope.get(key) or rope.get(key) is False}
+            if not rope.get("factor"):
+                values["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+        return cls(**values)
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        given = [self.low_freq_factor, self.high_freq_factor, self.original_max_position_embeddings]
+        if self.rope_type == "llama3" and not all(given):
+            raise ValueError("llama3 needs low_freq_factor, high_freq_factor and original_max_position_embeddings")
+        if self.rope_type == "yarn" and not self.original_max_position_embeddings:
+            raise ValueError("yarn needs original_max_position_embeddings")
+        for key in ("low_freq_factor", "high_freq_factor") if self.rope_type == "yarn" else _YARN_KEYS:
+            if getattr(self, key) is not None:
+                raise ValueError(f"{key} does nothing for rope_type {self.rope_type}. Remove it")
+        return self

@@ -1,0 +1,129 @@
+"""A gated delta net's projections, convolution and norm, for packed rows.
+
+megatron-core's `GatedDeltaNet` needs fla, and its plain form refuses packed rows.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import checkpoint, set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLPSubmodules
+from torch import Tensor
+
+from ..attention.context_parallel import heads_to_tokens, tokens_to_heads
+from ..fusion import Fusion
+from ..kernels import delta_rule
+from ..norms import rms_norm
+
+
+class GatedDeltaNet(torch.nn.Module):
+    """Takes the place of a block's attention, over a packed row of [tokens, 1, hidden].
+
+    Tensor parallelism splits the heads. Context parallelism splits them further between the two projections, so that
+    each rank runs the recurrence over the whole row.
+    """
+
+    def __init__(
+        self, config: TransformerConfig, submodules: MLPSubmodules, pg_collection: ProcessGroupCollection, **unused: Any
+    ) -> None:
+        super().__init__()
+        self.cp, tp = pg_collection.cp, pg_collection.tp.size()
+        self.recompute = config.recompute_granularity == "selective"
+        self.key_size, self.value_size = config.linear_key_head_dim, config.linear_value_head_dim
+        self.key_heads, value_heads = config.linear_num_key_heads // tp, config.linear_num_value_heads // tp
+        keys, values = self.key_heads * self.key_size, value_heads * self.value_size
+        self.sections = [keys, keys, values, value_heads, value_heads]
+        """The widths of this rank's queries, keys, values, betas and decays. In `in_proj`, they follow the gates."""
+
+        common = {"config": config, "init_method": config.init_method, "bias": False, "skip_bias_add": True}
+        common |= {"is_expert": False, "tp_group": pg_collection.tp, "pg_collection": pg_collection}
+        projected = (values + sum(self.sections)) * tp
+        self.in_proj = submodules.linear_fc1(config.hidden_size, projected, gather_output=False, **common)
+        self.conv_weight = _split_parameter(2 * keys + values, 1, config.linear_conv_kernel_dim)
+        self.A_log, self.dt_bias = _split_parameter(value_heads), _split_parameter(value_heads)
+        self.convolution = _ShortConvolution()
+        self.output_norm = _GatedRMSNorm(self.value_size, config.layernorm_epsilon)
+        self.out_proj = submodules.linear_fc2(values * tp, config.hidden_size, input_is_parallel=True, **common)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **unused: Any) -> Any:
+        """The mask is the row's `cu_seqlens`, on the host."""
+        cp, width = self.cp, self.sections[2]
+        gates, mixed = self.in_proj(hidden_states)[0].squeeze(1).split([width, sum(self.sections)], dim=1)
+        weights = [self.conv_weight.squeeze(1).T, self.A_log, self.dt_bias]
+        if cp.size() > 1:
+            mixed = tokens_to_heads(self._shares(mixed, self.sections), cp)
+            sections = self.sections[:3], self.sections[3:4], self.sections[4:]
+            weights = [self._shares(*pair)[cp.rank()] for pair in zip(weights, sections, strict=True)]
+        mix = functools.partial(self._mix, tuple(attention_mask.tolist()))
+        output = checkpoint(mix, False, mixed, *weights) if self.recompute and self.training else mix(mixed, *weights)
+        if cp.size() > 1:
+            output = heads_to_tokens(output, cp).transpose(0, 1).flatten(1)[:, :width]
+        return self.out_proj(self.output_norm(output, gates).unsqueeze(1))
+
+    def _shares(self, x: Tensor, sections: list[int]) -> Tensor:
+        """Deals the heads in each section of the last axis out to the context-parallel ranks: [cp, ..., a share].
+
+        Heads of zeros make up the numbers, so that any cp works.
+        """
+        ranks, padding = self.cp.size(), -self.key_heads % self.cp.size()
+        parts = (F.pad(part, (0, part.size(-1) // self.key_heads * padding)) for part in x.split(sections, dim=-1))
+        return torch.cat([part.unflatten(-1, (ranks, -1)).movedim(-2, 0) for part in parts], dim=-1)
+
+    def _mix(self, bounds: tuple[int, ...], mixed: Tensor, taps: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+        """Returns the delta rule's output for the whole row and the heads in `mixed`, [tokens, heads x value size]."""
+        heads, channels = len(a_log), taps.size(1)
+        qkv, beta, decay = mixed.split([channels, heads, heads], dim=1)
+        qkv = self.convolution(qkv, _offsets(bounds, mixed.device), taps.flatten())
+        values = heads * self.value_size
+        query, key, value = qkv.split([(channels - values) // 2, (channels - values) // 2, values], dim=1)
+        query, key = (x.unflatten(1, (-1, self.key_size)) for x in (query, key))
+        log_decay = -a_log.float().exp() * F.softplus(decay.float() + dt_bias)
+        rule = delta_rule(mixed.device, mixed.dtype, self.key_size, self.value_size)
+        return rule(query, key, value.unflatten(1, (heads, -1)), log_decay, beta.sigmoid(), bounds).flatten(1)
+
+
+def _split_parameter(*shape: int) -> torch.nn.Parameter:
+    parameter = torch.nn.Parameter(torch.empty(shape))
+    set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
+    return parameter
+
+
+@functools.lru_cache(maxsize=64)  # Every layer asks for the same row.
+def _offsets(bounds: tuple[int, ...], device: torch.device) -> Tensor:
+    """Returns each token's index in its sample, [tokens, 1]."""
+    offsets = torch.cat([torch.arange(end - start) for start, end in itertools.pairwise(bounds)])
+    return offsets.unsqueeze(1).to(device, non_blocking=True)
+
+
+class _ShortConvolution(Fusion):
+    """A causal convolution of each channel, which never reaches back into another sample, and then SiLU."""
+
+    @staticmethod
+    def formula(x: Tensor, offsets: Tensor, flat_taps: Tensor) -> Tensor:
+        *earlier, own = flat_taps.float().view(-1, x.size(1)).unbind()
+        padded, total = F.pad(x, (0, 0, len(earlier), 0)), x * own
+        for index, tap in enumerate(earlier):
+            total = total + torch.where(offsets >= len(earlier) - index, padded[index : index + len(x)] * tap, 0)
+        return F.silu(total).to(x.dtype)
+
+
+class _GatedRMSNorm(Fusion):
+    """Normalises each head of [tokens, heads x size], and multiplies it by the SiLU of its gate."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight: Any = torch.nn.Parameter(torch.ones(size))
+        self.weight.sum_gradients_across_tp_domain = True  # Every rank applies it to other heads.
+        self.eps = eps
+
+    @staticmethod
+    def formula(x: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1) * F.silu(gates)
+
+    def forward(self, x: Tensor, gates: Tensor) -> Any:  # type: ignore[override]
+        return super().forward(x, gates, self.weight, self.eps)
