@@ -111,7 +111,7 @@ def test_weights_in_a_pickle_file(tmp_path):
         ("gemma", {}, "model_type gemma"),
         ("llama", {"attention_bias": True}, "attention_bias True"),
         ("llama", {"hidden_act": "relu"}, "hidden_act relu"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "rope_type yarn"),
+        ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type dynamic"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, more, message):
