@@ -1,5 +1,6 @@
 """Qwen's text models give transformers' logits, loss and gradients, and go in and out in each layout of their files."""
 
+import json
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -340,3 +341,48 @@ def test_deepstack_widens_the_features_and_needs_a_block_for_each_level(monkeypa
     assert ModelSettings(language=SMALL, encoders=encoders).feature_width("image") == 5 * WIDTH
     with pytest.raises(ValueError, match=r"image has 4 deepstack levels.*num_layers is 3"):
         ModelSettings(language=SMALL | {"num_layers": 3}, encoders=encoders)
+
+
+def published(layers, width, heads, kv_heads, vocabulary, **more):
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    return sizes | {"num_key_value_heads": kv_heads, "vocab_size": vocabulary, **more}
+
+
+A3B = published(48, 2048, 32, 4, 151936, head_dim=128, intermediate_size=6144, moe_intermediate_size=768)
+A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+MROPE = {"rope_scaling": {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_type": "default"}}
+# The published configs, as far as they depart from their classes' defaults in what shapes the weights, and the
+# parameters in their files without the tower and multi-token prediction.
+PUBLISHED = {
+    "Qwen3-30B-A3B": ({"model_type": "qwen3_moe", **A3B}, 30_532_122_624),
+    # Its text config does not say whether the embedding is tied, and that class's default is that it is.
+    "Qwen3-VL-30B-A3B": ({"model_type": "qwen3_vl_moe", "text_config": A3B | MROPE}, 30_532_122_624),
+    "Qwen3-VL-8B": (
+        {"model_type": "qwen3_vl", "text_config": published(36, 4096, 32, 8, 151936, intermediate_size=12288) | MROPE},
+        8_190_735_360,
+    ),
+    "Qwen2.5-VL-3B": (
+        published(36, 2048, 16, 2, 151936, intermediate_size=11008, sliding_window=32768, tie_word_embeddings=True)
+        | {"model_type": "qwen2_5_vl", "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}},
+        3_085_938_688,
+    ),
+    "Qwen3.5-0.8B": (
+        {"model_type": "qwen3_5", "tie_word_embeddings": True}
+        | {"text_config": published(24, 1024, 8, 2, 248320, intermediate_size=3584, linear_num_value_heads=16)},
+        752_393_024,
+    ),
+    "Qwen3.5-35B-A3B": (
+        {"model_type": "qwen3_5_moe", "text_config": published(40, 2048, 16, 2, 248320)},
+        34_660_610_688,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_gives_the_published_number_of_parameters(name, tmp_path):
+    config, count = PUBLISHED[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    description = described(from_pretrained=str(tmp_path))
+    assert sum(language_parameters(description, 1, 1, 1, 1, 0)) == count
+    settings = description.settings.language
+    assert settings.sliding_window is None and settings.mrope_sections == settings.family.mrope_section

@@ -66,7 +66,7 @@ def _delta_net(settings: LanguageSettings) -> BlockCost:
         split=matrices + convolved * sizes.linear_conv_kernel_dim + 2 * heads,
         replicated=width + sizes.linear_value_head_dim,
         active_weights=matrices,
-        # With fla's kernel. The plain form keeps fp32 tensors as well, unless it is recomputed.
+        # With fla's kernel. The plain form is recomputed, and so keeps a little less.
         saved_values=3 * width + 2 * convolved + 3 * values + heads * (2 * sizes.linear_key_head_dim + chunk),
         state_flops=4 * chunk * (keys + values) + 6 * values * sizes.linear_key_head_dim,
     )

@@ -5,20 +5,23 @@ megatron-core's `GatedDeltaNet` needs fla, and its plain form refuses packed row
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import checkpoint, set_tensor_model_parallel_attributes
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLPSubmodules
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..attention.context_parallel import heads_to_tokens, tokens_to_heads
 from ..fusion import Fusion
 from ..kernels import delta_rule
 from ..norms import rms_norm
+from .rule import chunked_delta_rule
 
 
 class GatedDeltaNet(torch.nn.Module):
@@ -33,7 +36,7 @@ class GatedDeltaNet(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.cp, tp = pg_collection.cp, pg_collection.tp.size()
-        self.recompute = config.recompute_granularity == "selective"
+        self.recompute = config.recompute_granularity
         self.key_size, self.value_size = config.linear_key_head_dim, config.linear_value_head_dim
         self.key_heads, value_heads = config.linear_num_key_heads // tp, config.linear_num_value_heads // tp
         keys, values = self.key_heads * self.key_size, value_heads * self.value_size
@@ -59,8 +62,13 @@ class GatedDeltaNet(torch.nn.Module):
             mixed = tokens_to_heads(self._shares(mixed, self.sections), cp)
             sections = self.sections[:3], self.sections[3:4], self.sections[4:]
             weights = [self._shares(*pair)[cp.rank()] for pair in zip(weights, sections, strict=True)]
-        mix = functools.partial(self._mix, tuple(attention_mask.tolist()))
-        output = checkpoint(mix, False, mixed, *weights) if self.recompute and self.training else mix(mixed, *weights)
+        rule = delta_rule(mixed.device, mixed.dtype, self.key_size, self.value_size)
+        mix = functools.partial(self._mix, rule, tuple(attention_mask.tolist()))
+        # The plain rule would keep several times what the rest of the block does.
+        if self.recompute == "selective" or (self.recompute is None and rule is chunked_delta_rule):
+            output = checkpoint(mix, mixed, *weights, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output = mix(mixed, *weights)
         if cp.size() > 1:
             output = heads_to_tokens(output, cp).transpose(0, 1).flatten(1)[:, :width]
         return self.out_proj(self.output_norm(output, gates).unsqueeze(1))
@@ -74,8 +82,9 @@ class GatedDeltaNet(torch.nn.Module):
         parts = (F.pad(part, (0, part.size(-1) // self.key_heads * padding)) for part in x.split(sections, dim=-1))
         return torch.cat([part.unflatten(-1, (ranks, -1)).movedim(-2, 0) for part in parts], dim=-1)
 
-    def _mix(self, bounds: tuple[int, ...], mixed: Tensor, taps: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+    def _mix(self, rule: Callable[..., Tensor], bounds: tuple[int, ...], mixed: Tensor, *weights: Tensor) -> Tensor:
         """Returns the delta rule's output for the whole row and the heads in `mixed`, [tokens, heads x value size]."""
+        taps, a_log, dt_bias = weights
         heads, channels = len(a_log), taps.size(1)
         qkv, beta, decay = mixed.split([channels, heads, heads], dim=1)
         qkv = self.convolution(qkv, _offsets(bounds, mixed.device), taps.flatten())
@@ -83,7 +92,6 @@ class GatedDeltaNet(torch.nn.Module):
         query, key, value = qkv.split([(channels - values) // 2, (channels - values) // 2, values], dim=1)
         query, key = (x.unflatten(1, (-1, self.key_size)) for x in (query, key))
         log_decay = -a_log.float().exp() * F.softplus(decay.float() + dt_bias)
-        rule = delta_rule(mixed.device, mixed.dtype, self.key_size, self.value_size)
         return rule(query, key, value.unflatten(1, (heads, -1)), log_decay, beta.sigmoid(), bounds).flatten(1)
 
 
