@@ -16,10 +16,19 @@ class ModelDescription:
     """Tokens that the model can predict, without padding."""
     seq_length: int
     """The longest sample."""
+    own_output_layer: bool = False
+    """Whether a pretrained model's files hold an output layer that differs from the embedding. transformers then
+    leaves the two untied whatever the config says, and so do we."""
 
     @classmethod
-    def of(cls, settings: ModelSettings, *, tokenizer_size: int, seq_length: int) -> Self:
-        vocab_size = settings.language.vocab_size or tokenizer_size
+    def of(
+        cls, settings: ModelSettings, *, tokenizer_size: int, seq_length: int, own_output_layer: bool | None = None
+    ) -> Self:
+        """Joins the settings with the data's sizes. Unless it is given, `own_output_layer` is read from the files."""
+        language = settings.language
+        vocab_size = language.vocab_size or tokenizer_size
+        if language.from_pretrained:
+            vocab_size = max(vocab_size, tokenizer_size)
         if vocab_size < tokenizer_size:
             raise ModelError(
                 f"model.language.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} tokens. "
@@ -30,11 +39,16 @@ class ModelDescription:
                 f"the language model has a sliding_window of {window} tokens, which is not implemented here. "
                 f"It makes no difference up to data.seq_length={window}, and that is {seq_length}."
             )
-        return cls(settings, vocab_size, seq_length)
+        if own_output_layer is None and language.from_pretrained and language.share_embeddings_and_output_weights:
+            from .huggingface.weight_files import WeightFiles
+
+            names = ("embedding.weight", "output.weight")
+            own_output_layer = WeightFiles(language.from_pretrained).differ(language.family.weight_map, *names)
+        return cls(settings, vocab_size, seq_length, bool(own_output_layer))
 
     @property
     def tied_embeddings(self) -> bool:
-        return self.settings.language.share_embeddings_and_output_weights
+        return self.settings.language.share_embeddings_and_output_weights and not self.own_output_layer
 
     def padded_vocab_size(self, tp: int) -> int:
         multiple = self.settings.language.make_vocab_size_divisible_by * tp

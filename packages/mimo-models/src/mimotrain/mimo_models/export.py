@@ -1,5 +1,6 @@
 """Writes logical weights as a folder that transformers loads."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from transformers.initialization import no_init_weights
 from .description import ModelDescription
 from .errors import ModelError
 from .families.base.whole import WholeFamily
+from .huggingface import saved_folder
+from .huggingface.files import find_file
 from .huggingface.weight_map import KeyFinder, WeightMap
 from .preprocessor import Preprocessor
 
@@ -35,6 +38,11 @@ class Export:
 
     def write(self, folder: Path) -> list[str]:
         """Writes the folder, and returns notes for the user: which class loads what, and what had to change."""
+        notes = self._write(folder)
+        saved_folder.follow_umask(folder)
+        return notes
+
+    def _write(self, folder: Path) -> list[str]:
         language, encoders = self.description.settings.language, self.description.settings.encoders
         if not encoders:
             return self._write_language(folder)
@@ -56,6 +64,7 @@ class Export:
         self._save(
             lambda: transformers.AutoModelForCausalLM.from_config(config), {"language": family.weight_map}, folder
         )
+        saved_folder.pin_tokenizer(folder, self.tokenizer)
         return [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer."]
 
     def _write_encoder(self, name: str, folder: Path) -> list[str]:
@@ -73,12 +82,17 @@ class Export:
         maps = {"language": language.family.weight_map, name: tower_map}
         self._save(lambda: getattr(transformers, whole.model_class)(parts.config), maps, folder)
         parts.processor.save_pretrained(folder)
+        saved_folder.pin_tokenizer(folder, parts.processor.tokenizer)
         return [f"{folder.name}: load it with {whole.model_class} and AutoProcessor.", *parts.notes]
 
     def _text_config(self) -> Any:
-        return self.description.settings.language.family.config(
-            vocab_size=self.description.vocab_size,
-            max_position_embeddings=self.description.seq_length,
+        description, language = self.description, self.description.settings.language
+        trained = {
+            "max_position_embeddings": max(language.max_position_embeddings or 0, description.seq_length),
+            "share_embeddings_and_output_weights": description.tied_embeddings,
+        }
+        return language.model_copy(update=trained).family.config(
+            vocab_size=description.vocab_size,
             **{key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
         )
 
@@ -103,7 +117,27 @@ class Export:
         if model.can_generate():
             model.generation_config.eos_token_id = sorted(self.stop_ids)
         model.save_pretrained(folder)
+        saved_folder.add_legacy_rope_keys(folder)
+        if model.can_generate():
+            self._keep_generation_defaults(folder / "generation_config.json")
         return model
+
+    def _keep_generation_defaults(self, path: Path) -> None:
+        """Adds the pretrained model's sampling settings, and its end tokens if the vocabulary is still its own."""
+        source = self.description.settings.language.from_pretrained
+        try:
+            found = find_file(source, path.name) if source else None
+        except ModelError:  # The source has moved, which must not stop an export.
+            found = None
+        if not found:
+            return
+        ours, theirs = json.loads(path.read_bytes()), json.loads(found.read_bytes())
+        ends = theirs.get("eos_token_id")
+        ends = {token for token in (ends if isinstance(ends, list) else [ends]) if token is not None}
+        ends &= set(self.tokenizer.added_tokens_decoder)
+        ours.pop("_from_model_config", None)  # With it, transformers would prefer config.json.
+        kept = {key: value for key, value in theirs.items() if not key.endswith(("_token_id", "_version", "_config"))}
+        path.write_text(json.dumps(ours | kept | {"eos_token_id": sorted({*self.stop_ids, *ends})}, indent=2) + "\n")
 
     def _save_under_our_names(self, prefix: str, path: Path) -> None:
         weights = {name.removeprefix(prefix): self.read(name) for name in self.names if name.startswith(prefix)}

@@ -8,6 +8,7 @@ from .errors import ModelError as ModelError
 from .families.base.encoder import EncoderSettings as EncoderSettings
 from .families.base.language import LanguageSettings as LanguageSettings
 from .families.base.settings import Settings
+from .huggingface.files import is_at_hand
 
 
 class ModelSettings(Settings):
@@ -36,6 +37,13 @@ class ModelSettings(Settings):
 
     def module(self, name: str) -> LanguageSettings | EncoderSettings:
         return self.language if name == "language" else self.encoders[name]
+
+    def check_pretrained(self, *, download: bool = True) -> None:
+        """Raises unless each module is the pretrained model that it names. Without `download`, only if it is local."""
+        modules = {"model.language": self.language, **{f"model.encoders.{n}": e for n, e in self.encoders.items()}}
+        for key, module in modules.items():
+            if module.from_pretrained and (download or is_at_hand(module.from_pretrained)):
+                module.check_pretrained(key)
 
     def split_sizes(self, name: str) -> dict[str, int]:
         """Returns the sizes that tensor parallelism splits in the module called `name`, by their keys."""

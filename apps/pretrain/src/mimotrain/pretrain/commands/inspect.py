@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
+    config.model.check_pretrained(download=False)
 
     from mimotrain.data_collate import DataError
     from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of

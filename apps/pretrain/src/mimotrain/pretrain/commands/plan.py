@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
+    config.model.check_pretrained(download=False)
     if args.suggest:
         job = _job(config, args)
         if args.json:
@@ -70,7 +71,9 @@ def _job(config: Config, args: argparse.Namespace) -> Job:
         from mimotrain.pretrain.data.inputs import tokenizer_of
 
         vocab_size = len(tokenizer_of(config))
-    description = ModelDescription.of(config.model, tokenizer_size=vocab_size, seq_length=length)
+    description = ModelDescription.of(
+        config.model, tokenizer_size=vocab_size, seq_length=length, own_output_layer=False
+    )
     given = {name: getattr(args, name) for name in _FIGURES if getattr(args, name)}
     gpu: Gpu = dataclasses.replace(GPUS[args.gpu or "h100"], **given)
     alone = Plan.of(overridden(config, ["parallel=null", "batch.micro_batch_size=1"]), 1)

@@ -13,6 +13,7 @@ from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.data.inputs import description_of, tokenizer_of
+from mimotrain.pretrain.inference.model_card import model_card
 
 
 def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dtype) -> list[str]:
@@ -21,13 +22,20 @@ def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dt
     pgroups.start()  # megatron-core's checkpoint code asks for a rank.
     reader, tokenizer = TensorReader(checkpoint.path), tokenizer_of(config)
     model = Export(
-        description_of(config, tokenizer), reader.names, reader.whole, tokenizer, end_of_turn_ids(tokenizer), dtype
+        description_of(config, tokenizer, reader.names),
+        reader.names,
+        reader.whole,
+        tokenizer,
+        end_of_turn_ids(tokenizer),
+        dtype,
     )
     folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
             notes = model.write(Path(scratch, folder.name))
+            card = model_card(config, checkpoint.manifest.progress, notes)
+            Path(scratch, folder.name, "README.md").write_text(card, encoding="utf-8")
             Path(scratch, folder.name).rename(folder)
     except OSError as error:
         raise ConfigError(f"cannot write {folder}: {error.strerror}.") from None

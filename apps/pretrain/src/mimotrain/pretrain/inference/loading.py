@@ -17,9 +17,9 @@ def load_session(checkpoint: Checkpoint, config: Config) -> Session:
     context = RankContext.create(
         config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None
     )
-    tokenizer = tokenizer_of(config)
-    modules = context.build(description_of(config, tokenizer), lambda name: None, training=False)
-    TensorReader(checkpoint.path).fill(weight_boxes(modules))
+    tokenizer, reader = tokenizer_of(config), TensorReader(checkpoint.path)
+    modules = context.build(description_of(config, tokenizer, reader.names), lambda name: None, training=False)
+    reader.fill(weight_boxes(modules))
     context.finish_loading(modules)
     return Session(
         config=config,

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.config import Plan
 from mimotrain.pretrain.data.loader import StepLoader
@@ -15,6 +16,7 @@ class Run(Session):
     """A session that trains: it also has data, an optimizer and a plan."""
 
     starting_point: StartingPoint
+    description: ModelDescription
     plan: Plan
     train_loader: StepLoader
     valid_loader: StepLoader | None

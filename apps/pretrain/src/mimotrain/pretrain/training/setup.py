@@ -42,6 +42,8 @@ def set_up(
         raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
     starting_point = StartingPoint.of(config, check_content)
     plan = starting_point.plan(config, world.size)
+    if not starting_point.checkpoint:  # Now, or the data would be blamed for what a wrong size does to it.
+        config.model.check_pretrained()
     context = RankContext.create(config, world, plan.rank_map, groups)
     tokenizer, encoders = tokenizer_of(config), media_encoders(config)
 
@@ -58,8 +60,9 @@ def set_up(
             f"checkpoint.pretrained_checkpoint={config.output_dir}."
         )
 
-    description = description_of(config, tokenizer)
     reader = TensorReader(starting_point.checkpoint.path) if starting_point.checkpoint else None
+    stored_names = reader.names if reader and "language" in starting_point.modules else None
+    description = description_of(config, tokenizer, stored_names)
 
     def weights(name: str) -> WeightSource | None:
         return None if name in starting_point.modules else starting_weights(description, name, config.seed)
@@ -80,6 +83,7 @@ def set_up(
         runner=context.runner(modules),
         progress=Progress(),
         starting_point=starting_point,
+        description=description,
         plan=plan,
         train_loader=train,
         valid_loader=valid,

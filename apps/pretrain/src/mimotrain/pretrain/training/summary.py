@@ -37,6 +37,12 @@ def _pretrained(run: Run) -> Iterator[str]:
     for name in ("language", *run.config.model.encoders):
         if (source := run.config.model.module(name).from_pretrained) and name not in run.starting_point.modules:
             yield f"weights {name} from {source}"
+    language, rows = run.config.model.language, run.description.vocab_size
+    if language.from_pretrained and "language" not in run.starting_point.modules:
+        if rows > (stored := language.read_pretrained(language.from_pretrained)["vocab_size"]):
+            yield f"warning: the embedding grows from {stored:,} to {rows:,} rows. New ones are the mean row."
+        if run.description.own_output_layer:
+            yield f"warning: {language.from_pretrained} has an output layer of its own, so it is not tied."
     for name, encoder in run.config.model.encoders.items():
         if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."

@@ -8,15 +8,33 @@ from ..errors import ModelError
 
 def find_file(source: str, name: str) -> Path | None:
     """Returns the model's file called `name`, downloaded if need be, or None if it has none."""
-    from transformers.utils import cached_file
-
     if Path(source).is_dir():
         return path if (path := Path(source, name)).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
     try:
-        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError) as error:
-        raise _unreadable(source, error) from None
-    return Path(found) if found else None
+        return Path(hf_hub_download(source, name))
+    except (EntryNotFoundError, HfHubHTTPError, OSError, ValueError) as error:
+        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+        # Without a connection, a model whose config is in the cache is taken to be there in full.
+        unreachable = status is None and isinstance(error, LocalEntryNotFoundError)
+        if name != "config.json" and (status == 404 or unreachable):
+            return None
+        raise _unreadable(source, cause) from None
+
+
+def is_at_hand(source: str) -> bool:
+    """Tells whether the model's config can be read without a download."""
+    if Path(source).is_dir():
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(source, "config.json"), str)
+    except ValueError:  # It is no name on the hub either.
+        return False
 
 
 def read_config(source: str) -> Any:
@@ -35,6 +53,6 @@ def read_config(source: str) -> Any:
         transformers.logging.set_verbosity(level)
 
 
-def _unreadable(source: str, error: Exception) -> ModelError:
-    cause = str(error).strip().partition("\n")[0]
+def _unreadable(source: str, error: BaseException) -> ModelError:
+    cause = " ".join(str(error).strip().split("\n")[:3]).strip()[:400]
     return ModelError(f"from_pretrained {source} cannot be read, as a folder or from the hub: {cause}")

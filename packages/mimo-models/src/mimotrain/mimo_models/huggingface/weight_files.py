@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import ModelError
 from .files import find_file
+from .weight_map import KeyFinder, WeightMap
 
 
 class WeightFiles:
@@ -27,6 +28,12 @@ class WeightFiles:
 
     def read(self, key: str, box: tuple[slice, ...]) -> Tensor:
         return self._open(self.keys[key])[key][box]
+
+    def differ(self, weight_map: WeightMap, first: str, second: str) -> bool:
+        """Tells whether the files hold both of two logical parameters, with different values."""
+        finder = KeyFinder(weight_map, self.keys)
+        keys = [key for name in (first, second) if (key := finder.key_of(name)) and key in self.keys]
+        return len(keys) == 2 and not torch.equal(*(self.read(key, (slice(None),)) for key in keys))
 
     def _files_by_key(self) -> dict[str, str]:
         for name in ("model.safetensors", "pytorch_model.bin"):

@@ -14,13 +14,12 @@ from ..settings import EncoderSettings, LanguageSettings
 from .filling import WeightSource
 from .pieces import Piece
 
-_FREE_KEYS = {"feature_layer", "keep_class_token", "max_position_embeddings"}
-"""A pretrained model gives defaults for these, which a config may change."""
+_VOCABULARY = ("embedding.weight", "output.weight")
 
 
 def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, initial: WeightSource) -> WeightSource:
     """Returns the weights of `settings.from_pretrained`. A projector gets `initial` ones, unless the model has one."""
-    check_against_source(name, settings)
+    settings.check_pretrained("model.language" if name == "language" else f"model.encoders.{name}")
     source, weight_map = str(settings.from_pretrained), settings.family.weight_map
     whole = WholeFamily.by_model_type().get(read_config(source).model_type)
     if whole and name != "language":
@@ -38,17 +37,21 @@ def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, 
             return torch.zeros(piece.shape)[piece.box]
         if (key := finder.key_of(own_name)) is None or key not in files.keys:
             raise ModelError(f"{source} has no weights for {piece.name}.")
-        if (shape := files.shape(key)) != piece.shape:
+        shape = files.shape(key)
+        if own_name in _VOCABULARY and shape[0] < piece.shape[0] and shape[1:] == piece.shape[1:]:
+            return _grown(files.read(key, (slice(None),)), piece)
+        if shape != piece.shape:
             raise ModelError(f"{source}'s {key} has the shape {shape}, but {piece.name} needs {piece.shape}.")
         return files.read(key, piece.box)
 
     return read
 
 
-def check_against_source(name: str, settings: LanguageSettings | EncoderSettings) -> None:
-    """Raises unless the settings describe the model that they name as `from_pretrained`."""
-    source, key = str(settings.from_pretrained), "model.language" if name == "language" else f"model.encoders.{name}"
-    ours, theirs = dict(settings) | settings.derived, settings.read_pretrained(source)
-    for field in sorted(theirs.keys() - _FREE_KEYS):
-        if ours[field] != theirs[field]:
-            raise ModelError(f"{key}.{field} is {ours[field]}, but {source} has {theirs[field]}. Give that value.")
+def _grown(stored: Tensor, piece: Piece) -> Tensor:
+    """Returns a piece of an embedding that has gained rows. Each is the mean row, which disturbs a softmax least."""
+    rows = piece.box[0]
+    added = rows.stop - max(rows.start, len(stored))
+    if added <= 0:
+        return stored[piece.box]
+    mean = sum(part.double().sum(0) for part in stored.split(4096)) / len(stored)
+    return torch.cat([stored[rows].float(), torch.as_tensor(mean).float().expand(added, -1)])[:, piece.box[1]]

@@ -62,6 +62,9 @@ class EncoderSettings(TransformerSettings):
         whole = wholes.get(config.model_type)
         return values | whole.read_encoder(config, values) if whole else values
 
+    def _free_keys(self, pretrained: dict[str, Any]) -> set[str]:
+        return {"feature_layer", "keep_class_token"}
+
     @property
     def family(self) -> "EncoderFamily":
         return EncoderFamily.registry[self.type](self)

@@ -48,9 +48,10 @@ class LanguageSettings(TransformerSettings):
     sliding_window: PositiveInt | None = None
     """A pretrained model's attention window. Attention is always full here, so data.seq_length must fit in it."""
     max_position_embeddings: PositiveInt | None = None
-    """The context length that an export states. Default: data.seq_length."""
+    """The context length that an export states, if it is more than data.seq_length."""
     vocab_size: PositiveInt | None = None
-    """Rows of the embedding that take part in the loss. Default: the tokenizer's size."""
+    """Rows of the embedding that take part in the loss. Default: the tokenizer's size. A pretrained model's grows to
+    that size."""
     make_vocab_size_divisible_by: PositiveInt = 128
     """Each rank's share of the embedding is padded to a multiple of this. Padding never affects a result."""
     share_embeddings_and_output_weights: bool = True
@@ -75,6 +76,10 @@ class LanguageSettings(TransformerSettings):
         require("model_type", text.model_type, sorted(families))
         tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
         return families[text.model_type].read(text) | {"share_embeddings_and_output_weights": tied}
+
+    def _free_keys(self, pretrained: dict[str, Any]) -> set[str]:
+        grows = self.vocab_size is not None and self.vocab_size > pretrained["vocab_size"]
+        return {"max_position_embeddings", *["vocab_size"] * grows}
 
     @property
     def family(self) -> "LanguageFamily":

@@ -67,6 +67,18 @@ class TransformerSettings(Settings):
         except UnsupportedOption as error:
             raise ModelError(f"{source} has {error}") from None
 
+    def check_pretrained(self, key: str) -> None:
+        """Raises unless these settings, which a config has under `key`, describe their `from_pretrained`."""
+        source = str(self.from_pretrained)
+        ours, theirs = dict(self) | self.derived, self.read_pretrained(source)
+        for name in sorted(theirs.keys() - self._free_keys(theirs)):
+            if ours[name] != theirs[name]:
+                raise ModelError(f"{key}.{name} is {ours[name]}, but {source} has {theirs[name]}. Give that value.")
+
+    def _free_keys(self, pretrained: dict[str, Any]) -> set[str]:
+        """Returns the keys for which a pretrained model's values are only defaults."""
+        raise NotImplementedError
+
     @classmethod
     def _read(cls, config: Any) -> dict[str, Any]:
         raise NotImplementedError
