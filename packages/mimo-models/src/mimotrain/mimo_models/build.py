@@ -9,7 +9,10 @@ from .description import ModelDescription
 from .layers.fusion import Fusion
 from .modules.encoder import Encoder
 from .modules.language import LanguageModel
+from .modules.megatron_encoder import MegatronEncoder
+from .modules.replicated_encoder import ReplicatedEncoder
 from .modules.specs import BuildOptions
+from .parameters.constructed import constructed_weights
 from .parameters.filling import WeightSource, fill
 from .parameters.initial import initial_weights
 from .parameters.pieces import pieces_of
@@ -20,7 +23,9 @@ def starting_weights(description: ModelDescription, name: str, seed: int = 0) ->
     """Returns the weights that the module `name` starts from: pretrained ones, or else ones drawn from `seed`."""
     settings = description.settings.module(name)
     initial = initial_weights(settings, seed)
-    return pretrained_weights(name, settings, initial) if settings.from_pretrained else initial
+    if name != "language":
+        initial = constructed_weights(description, name, seed, initial)
+    return pretrained_weights(description.settings, name, initial) if settings.from_pretrained else initial
 
 
 def build_module(
@@ -40,10 +45,12 @@ def build_module(
     if name == "language":
         chunks = [LanguageModel(description, groups, options, index) for index in range(options.chunks)]
     else:
-        chunks = [Encoder(description, name, groups, options)]
+        kind = ReplicatedEncoder if description.settings.encoders[name].family.replicated else MegatronEncoder
+        chunks = [kind(description, name, groups, options)]
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
-        chunk.to(options.dtype)
+        for parameter in chunk.parameters():  # Buffers, such as rotary frequencies, keep their precision.
+            parameter.data = parameter.data.to(options.dtype)
         for module in chunk.modules():
             if isinstance(module, Fusion):
                 module.compiled = options.kernels.compile

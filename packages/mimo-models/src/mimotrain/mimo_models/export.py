@@ -48,7 +48,7 @@ class Export:
             return self._write_language(folder)
         (name, encoder), *others = encoders.items()
         for whole in WholeFamily.registry.values() if language.family.exports and not others else ():
-            if whole.holds(language, encoder):
+            if whole.holds(language, encoder, self.tokenizer):
                 return self._write_whole(whole, name, folder)
         notes = ["transformers has no class for this model as a whole, so each module has a folder of its own."]
         notes += self._write_language(folder / "language")
@@ -69,15 +69,28 @@ class Export:
 
     def _write_encoder(self, name: str, folder: Path) -> list[str]:
         settings = self.description.settings.encoders[name]
+        if ":" in settings.type:
+            folder.mkdir()
+            self._save_under_our_names(f"{name}.tower.", folder / "model.safetensors")
+            note = f"{name}: model.safetensors has the parameters of {settings.type.rpartition(':')[2]}."
+            return [note, *self._write_projector(name, folder)]
         tower = replace(self, names=[each for each in self.names if not each.startswith(f"{name}.projector.")])
         model = tower._save(settings.family.build_exported, {name: settings.family.weight_map}, folder)
         Preprocessor(settings).processor.save_pretrained(folder)
+        return [f"{name}: load it with {type(model).__name__}.", *self._write_projector(name, folder)]
+
+    def _write_projector(self, name: str, folder: Path) -> list[str]:
+        settings = self.description.settings.encoders[name]
         self._save_under_our_names(f"{name}.projector.", folder / "projector.safetensors")
-        return [f"{name}: load it with {type(model).__name__}. Its projector is in projector.safetensors."]
+        pool, image = settings.projector.pool, settings.modality == "image"
+        joined = f"{pool} x {pool} patches, row by row," if image else f"{pool} frames"
+        return [
+            f"{name}: its projector is in projector.safetensors." + f" It takes {joined} side by side." * (pool > 1)
+        ]
 
     def _write_whole(self, whole: type[WholeFamily], name: str, folder: Path) -> list[str]:
         language, encoder = self.description.settings.language, self.description.settings.encoders[name]
-        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder).processor)
+        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder))
         tower_map = replace(encoder.family.weight_map, outside=whole.projector_keys)
         maps = {"language": language.family.weight_map, name: tower_map}
         self._save(lambda: getattr(transformers, whole.model_class)(parts.config), maps, folder)

@@ -8,7 +8,7 @@ from .errors import ModelError as ModelError
 from .families.base.encoder import EncoderSettings as EncoderSettings
 from .families.base.language import LanguageSettings as LanguageSettings
 from .families.base.settings import Settings
-from .huggingface.files import is_at_hand
+from .huggingface.files import is_at_hand, read_config
 
 
 class ModelSettings(Settings):
@@ -45,9 +45,26 @@ class ModelSettings(Settings):
             if module.from_pretrained and (download or is_at_hand(module.from_pretrained)):
                 module.check_pretrained(key)
 
+    def has_pretrained_projector(self, name: str) -> bool:
+        """Tells whether an encoder comes from a whole model whose projector has the shape of this one's."""
+        encoder = self.encoders[name]
+        if not (source := encoder.from_pretrained) or not (theirs := encoder.read_pretrained(source).get("projector")):
+            return False
+        fits = read_config(source).text_config.hidden_size == self.language.hidden_size
+        return fits and encoder.projector.model_dump(include=set(theirs)) == theirs
+
+    @property
+    def user_classes(self) -> dict[str, str]:
+        """The classes of the user's that the model names, by their keys in a config."""
+        types = {f"model.encoders.{name}.type": encoder.type for name, encoder in self.encoders.items()}
+        types |= {f"model.encoders.{name}.projector.type": e.projector.type for name, e in self.encoders.items()}
+        return {key: kind for key, kind in types.items() if ":" in kind}
+
     def split_sizes(self, name: str) -> dict[str, int]:
         """Returns the sizes that tensor parallelism splits in the module called `name`, by their keys."""
         module = self.module(name)
+        if isinstance(module, EncoderSettings) and module.family.replicated:
+            return {}
         key = "model.language" if name == "language" else f"model.encoders.{name}"
         sizes = {f"{key}.num_attention_heads": module.num_attention_heads, f"{key}.ffn_hidden_size": module.ffn_size}
         sizes[f"{key}'s key and value width"] = 2 * module.kv_heads * module.head_size

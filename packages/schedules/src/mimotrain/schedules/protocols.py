@@ -14,7 +14,10 @@ from torch.nn import Module, Parameter
 
 
 class Chunk(Protocol):
-    """What `wrap` needs of any chunk: a `torch.nn.Module` with a config."""
+    """What `wrap` needs of any chunk: a `torch.nn.Module` with a config.
+
+    The FSDPs gather one `TransformerLayer` at a time, or else one module of the classes in the chunk's `fsdp_units`.
+    """
 
     config: TransformerConfig
     training: bool
@@ -76,7 +79,10 @@ class EncoderChunk(Chunk, Protocol):
         """The encoder's settings. They are read only if it has ranks of its own."""
 
     def blank_inputs(self) -> Mapping[str, Tensor]:
-        """Returns the inputs of one item without content. Under FSDP, a replica without items runs on these."""
+        """Returns the inputs of one item without content. Under FSDP, a replica without items runs on these.
+
+        The item has one placeholder, unless the chunk has a `blank_length`.
+        """
 
     def __call__(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int], /) -> Tensor:
         """Returns the items' features, [sum(lengths), width], or, before the last stage, hidden states.

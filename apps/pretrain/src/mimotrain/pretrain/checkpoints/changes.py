@@ -19,7 +19,7 @@ _FIXED_FOR_A_RUN = ("model.", "tokenizer", "seed", "data.seq_length", "checkpoin
 
 def resumed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Returns a line for each setting that the resumed run changes. Raises if one of them must stay fixed."""
-    changed = differences(checkpoint.manifest.config, config)
+    changed = _differences(checkpoint.manifest.config, config)
     changed.pop("output_dir", None)
     fixed = [key for key in changed if key.startswith(_FIXED_FOR_A_RUN) and not key.endswith(_FREE_IN_MODEL)]
     if fixed:
@@ -43,11 +43,19 @@ def pretrained_modules(checkpoint: Checkpoint, config: Config) -> list[str]:
             )
     prefixes = [f"model.encoders.{name}." for name in names]
     prefixes += ["model.language.", "tokenizer"] if "language" in names else ["model.language.hidden_size"]
-    changed = differences(theirs, config)
+    changed = _differences(theirs, config)
+    changed = {key: values for key, values in changed.items() if "processor." not in key}  # They shape no weight.
     free = (*_FREE_IN_MODEL, "frozen", "init_method_std", "pad_to_square")
     if fixed := [key for key in changed if key.startswith(tuple(prefixes)) and not key.endswith(free)]:
         raise ConfigError(f"checkpoint.pretrained_checkpoint {checkpoint.path} does not fit {_listed(changed, fixed)}.")
     return names
+
+
+def _differences(before: Config, after: Config) -> dict[str, tuple[object, object]]:
+    """Returns the keys that differ. A class of the user's that has only moved to another file does not."""
+    old, new = before.model.user_classes, after.model.user_classes
+    moved = {key for key in old.keys() & new.keys() if old[key].rpartition(":")[2] == new[key].rpartition(":")[2]}
+    return {key: values for key, values in differences(before, after).items() if key not in moved}
 
 
 def _listed(changed: dict[str, tuple[object, object]], keys: Iterable[str]) -> str:

@@ -22,7 +22,11 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
     pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
     if args.nproc and args.nproc > 1:
-        return pgroups.launch_ranks("mimotrain.pretrain", ["eval", str(checkpoint.path), *args.overrides], args.nproc)
+        return pgroups.launch_ranks(
+            "mimotrain.pretrain",
+            ["eval", str(checkpoint.path), *args.overrides, *["--trust-code"] * args.trust_code],
+            args.nproc,
+        )
 
     from mimotrain.pretrain.hooks.lines import evaluation_line
     from mimotrain.pretrain.inference.evaluate import evaluate_checkpoint

@@ -12,6 +12,9 @@ from mimotrain.pretrain.config import Config, ConfigError, differences, overridd
 
 def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's output_dir, or one of its checkpoints")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="run the encoder and projector classes that the checkpoint names"
+    )
 
 
 def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoint, Config]:
@@ -24,7 +27,16 @@ def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoi
         print(warning, file=sys.stderr)
     stored = overridden(checkpoint.manifest.config, ["parallel=null", "train.eval_interval=null"])
     config = overridden(stored, args.overrides)
-    for key in differences(stored, config):
+    named = {override.removeprefix("--").partition("=")[0] for override in args.overrides}
+    for key, kind in config.model.user_classes.items():
+        if not args.trust_code and key not in named:
+            raise ConfigError(
+                f"{args.run} needs the code in {kind}, which is not run unasked.\n"
+                f"If you trust that file, add --trust-code. If it has moved, add {key}=FILE.py:CLASS."
+            )
+    for key in differences(stored, config).keys() - (
+        stored.model.user_classes.keys() & config.model.user_classes.keys()
+    ):
         if not re.match(f"{uses}|tokenizer|.*from_pretrained", key):
             raise ConfigError(f"{key} does nothing in {args.command}. Remove it; --help lists the command's options.")
     return checkpoint, config

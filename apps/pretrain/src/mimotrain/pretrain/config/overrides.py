@@ -17,6 +17,7 @@ ALTERNATIVES = tuple(
 )
 
 _CHOSEN_BY_THE_USER = {"frozen", "projector", "hidden_dropout", "attention_dropout", "pad_to_square", "feature_layer"}
+_CHOSEN_BY_THE_USER |= {"processor", "video_processor"}
 _FROM_THE_MODEL = {*LanguageSettings.model_fields, *EncoderSettings.model_fields} - _CHOSEN_BY_THE_USER
 
 

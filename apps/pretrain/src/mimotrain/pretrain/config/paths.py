@@ -27,6 +27,8 @@ def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[st
             base = _base(key, folder, overridden)
             if holder[name].startswith("~") or os.path.isdir(base / holder[name]):
                 holder[name] = _locate(holder[name], base, key)
+        elif key.startswith("model.") and name == "type" and (parts := holder[name].rpartition(":"))[0].endswith(".py"):
+            holder[name] = f"{_locate(parts[0], _base(key, folder, overridden), key)}:{parts[2]}"
 
 
 def _locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:

@@ -158,6 +158,17 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_encoder_layouts(self) -> Self:
+        for name, layout in self.parallel.encoders.items():
+            encoder = self.model.encoders[name]
+            if encoder.family.replicated and (axis := "tp" if layout.tp > 1 else "pp" if layout.pp > 1 else None):
+                raise ValueError(
+                    f"parallel.encoders.{name}.{axis} does not work with type {encoder.type}, which each rank holds "
+                    "whole. Use dp"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_evaluation(self) -> Self:
         if self.train.eval_interval and not self.data.valid:
             raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")

@@ -44,6 +44,9 @@ def _pretrained(run: Run) -> Iterator[str]:
         if run.description.own_output_layer:
             yield f"warning: {language.from_pretrained} has an output layer of its own, so it is not tied."
     for name, encoder in run.config.model.encoders.items():
+        fresh = encoder.from_pretrained and name not in run.starting_point.modules
+        if fresh and not run.config.model.has_pretrained_projector(name):
+            yield f"weights {name}'s projector from the seed: {encoder.from_pretrained} has none of its shape"
         if encoder.from_pretrained and not Preprocessor(encoder).pretrained:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
 

@@ -1,7 +1,7 @@
 """Counts the floating-point operations that a model needs, from its settings. Imports no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..families.base.settings import TransformerSettings
 from ..settings import EncoderSettings, LanguageSettings, ModelSettings
@@ -16,9 +16,11 @@ class Flops:
     """For each pair of a token and one that it attends to."""
     per_target: float
     tower: Mapping[str, float]
-    """By encoder, for one item."""
+    """By encoder, for one image, tile or window of the usual size."""
     projector: Mapping[str, float]
     """By encoder, for one placeholder."""
+    tower_passes: Mapping[str, int] = field(default_factory=dict)
+    """By encoder, what the cost in an item's layout, which is that of a forward pass, is multiplied by."""
 
     def encoder(self, name: str, items: Sequence[int]) -> float:
         """Returns an encoder's FLOPs for items with these numbers of placeholders."""
@@ -35,7 +37,7 @@ def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
         per_token=2 * language.num_layers * matrix_weights(language, active=True),
         per_pair=_per_pair(language) * language.num_layers,
         per_target=2 * width * vocab_size,
-        tower={name: _tower(encoder) for name, encoder in model.encoders.items()},
+        tower={name: encoder.family.flops(encoder.positions) for name, encoder in model.encoders.items()},
         projector={name: 2 * projector_weights(encoder, width) for name, encoder in model.encoders.items()},
     )
 
@@ -49,6 +51,7 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
         per_pair=3 * forward.per_pair,
         per_target=passes * forward.per_target,
         tower={name: forward.tower[name] * (1 if e.frozen else 3) for name, e in encoders},
+        tower_passes={name: 1 if e.frozen else 3 for name, e in encoders},
         projector={name: forward.projector[name] * (3 - e.projector.frozen * (1 + e.frozen)) for name, e in encoders},
     )
 
@@ -65,14 +68,9 @@ def matrix_weights(settings: TransformerSettings, active: bool = False) -> int:
 
 
 def projector_weights(encoder: EncoderSettings, width: int) -> int:
-    return width * (encoder.hidden_size + width * (encoder.projector.type == "mlp"))
+    """Returns the weights in a projector's matrices. A user's own is counted as one linear layer."""
+    return width * (encoder.family.feature_size + width * (encoder.projector.type == "mlp"))
 
 
 def _per_pair(settings: TransformerSettings) -> int:
     return 4 * settings.num_attention_heads * settings.head_size
-
-
-def _tower(encoder: EncoderSettings) -> int:
-    tokens = encoder.positions
-    block = tokens * (2 * matrix_weights(encoder) + tokens * _per_pair(encoder))
-    return encoder.family.stem_flops() + encoder.used_layers * block

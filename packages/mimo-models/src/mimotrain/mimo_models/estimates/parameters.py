@@ -39,9 +39,8 @@ def language_parameters(
 def encoder_parameters(description: ModelDescription, name: str, tp: int) -> ParameterCount:
     """Counts a rank's share of an encoder that lies whole on one stage, with its projector."""
     settings, out = description.settings.encoders[name], description.settings.language.hidden_size
-    width, (stem, fixed) = settings.hidden_size, settings.family.stem_parameters()
-    tower = settings.used_layers * ((matrix_weights(settings) + 3 * width + settings.ffn_size) / tp + 6 * width)
-    tower += stem + 2 * width * settings.family.has_final_norm
-    projector = (projector_weights(settings, out) + out) / tp + out * (settings.projector.type == "mlp")
+    tp, bias = 1 if settings.family.replicated else tp, out * settings.projector.bias
+    tower, fixed = settings.family.parameters(tp)
+    projector = (projector_weights(settings, out) + bias) / tp + bias * (settings.projector.type == "mlp")
     frozen = tower * settings.frozen + projector * settings.projector.frozen
     return ParameterCount(frozen + fixed, tower + projector - frozen)

@@ -4,7 +4,19 @@ Defining a subclass of `LanguageFamily`, `EncoderFamily` or `WholeFamily` with a
 below are the registry. Families import torch and transformers inside their methods, to keep reading a config fast.
 """
 
-from . import clip, llama, llava, siglip, whisper
+from . import clip, dinov2, llama, llava, siglip, siglip2, smolvlm, user_encoder, whisper
 from .qwen import qwen2, qwen3
 
-__all__ = ["clip", "llama", "llava", "qwen2", "qwen3", "siglip", "whisper"]
+__all__ = [
+    "clip",
+    "dinov2",
+    "llama",
+    "llava",
+    "qwen2",
+    "qwen3",
+    "siglip",
+    "siglip2",
+    "smolvlm",
+    "user_encoder",
+    "whisper",
+]

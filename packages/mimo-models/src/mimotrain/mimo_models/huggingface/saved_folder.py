@@ -19,7 +19,7 @@ def add_legacy_rope_keys(folder: Path) -> None:
     """Repeats `rope_parameters` under the keys of transformers 4, which would otherwise take its defaults."""
 
     def add(config: dict[str, Any]) -> None:
-        for part in (config, config.get("text_config") or {}):
+        for part in [config.get("text_config") or config]:
             if scaling := dict(part.get("rope_parameters") or {}):
                 part["rope_theta"] = scaling.pop("rope_theta")
                 # transformers 5 reads this key too, and then takes it for all of the parameters.

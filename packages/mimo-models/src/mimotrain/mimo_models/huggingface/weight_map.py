@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from ..errors import ModelError
+
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -22,6 +24,11 @@ class WeightMap:
     """Patterns for their keys that we do not train. Any other key that `keys` lacks is an error."""
     constants: Mapping[str, float] = field(default_factory=dict)
     """The value that an export gives each of their weights that we lack. Any other such weight is an error."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Parts of keys as files have them, with the names that some versions of transformers give them in memory."""
+
+    def spellings(self, key: str) -> list[str]:
+        return [key, *(key.replace(old, new) for old, new in self.renames.items() if old in key)]
 
     def lacks(self, name: str) -> bool:
         return _INDEX.sub("*", name) in self.lacking
@@ -49,11 +56,21 @@ class KeyFinder:
             return self._ending(self._map.outside[name])
         if (key := self._map.keys.get(_INDEX.sub("*", name))) is None:
             return None
-        return self.prefix + key.replace("*", "{}").format(*_INDEX.findall(name))
+        keys = [self.prefix + _indexed(spelling, name) for spelling in self._map.spellings(key)]
+        return next((key for key in keys if key in self._keys), keys[0])
+
+    def name_of(self, key: str) -> str:
+        """Returns our name for their `key`."""
+        own = key.removeprefix(self.prefix)
+        for name, pattern in self._map.keys.items():
+            if _INDEX.sub("*", own) in self._map.spellings(pattern):
+                return _indexed(name, own)
+        raise ModelError(f"this version of transformers has the weight {key}, which mimotrain does not know.")
 
     def unknown_keys(self) -> list[str]:
         """Returns the keys below the module's prefix that its family neither maps nor lists as unused."""
-        known = {*self._map.keys.values(), *self._map.outside.values()}
+        known = {each for key in self._map.keys.values() for each in self._map.spellings(key)}
+        known |= set(self._map.outside.values())
         below = (key.removeprefix(self.prefix) for key in self._keys if key.startswith(self.prefix))
         return [
             self.prefix + key
@@ -63,3 +80,8 @@ class KeyFinder:
 
     def _ending(self, suffix: str) -> str | None:
         return next((key for key in self._keys if key.endswith(suffix)), None)
+
+
+def _indexed(pattern: str, example: str) -> str:
+    """Returns `pattern` with the indices that `example` has."""
+    return pattern.replace("*", "{}").format(*_INDEX.findall(example))

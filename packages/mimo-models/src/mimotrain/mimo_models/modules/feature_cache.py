@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load, save
 from torch import Tensor
 
-type Encode = Callable[[Mapping[str, Tensor], list[int]], list[Tensor]]
+type Encode = Callable[[Mapping[str, Tensor], list[int]], Tensor]
 
 
 class FeatureCache:
@@ -31,10 +31,18 @@ class FeatureCache:
         return hits
 
     def features(
-        self, inputs: Mapping[str, Tensor], lengths: list[int], encode: Encode, device: torch.device, count: bool
-    ) -> list[Tensor]:
-        """Returns each item's features, and encodes and stores those that are missing. `count` counts the hits."""
-        names = [_digest(str(length), (x[item] for x in inputs.values())) for item, length in enumerate(lengths)]
+        self,
+        items: Sequence[Mapping[str, Tensor]],
+        lengths: list[int],
+        encode: Encode,
+        device: torch.device,
+        count: bool,
+    ) -> Tensor:
+        """Returns the items' features, and encodes and stores those that are missing. `count` counts the hits."""
+        names = [
+            _digest(f"{length} {[tuple(x.shape) for x in item.values()]}", item.values())
+            for item, length in zip(items, lengths, strict=True)
+        ]
         paths = [self._folder / name[:2] / name for name in names]
         found = {item: rows for item, path in enumerate(paths) if (rows := _read(path)) is not None}
         absent = [item not in found for item in range(len(paths))]
@@ -46,11 +54,12 @@ class FeatureCache:
         missing = [item for item, flag in enumerate(absent) if flag]
         self._hits += count * (len(paths) - len(missing))
         if missing:
-            encoded = encode({key: x[missing] for key, x in inputs.items()}, [lengths[item] for item in missing])
+            inputs = {key: torch.cat([items[item][key] for item in missing]) for key in items[0]}
+            encoded = encode(inputs, sizes := [lengths[item] for item in missing]).split(sizes)
             for item, rows in zip(missing, encoded, strict=True):
                 found[item] = rows
                 self._write(paths[item], rows)
-        return [found[item].to(device, non_blocking=True) for item in range(len(paths))]
+        return torch.cat([found[item].to(device, non_blocking=True) for item in range(len(paths))])
 
     def _write(self, path: Path, rows: Tensor) -> None:
         if not self._writes:

@@ -44,8 +44,12 @@ class Piece:
 
 def pieces_of(module: Any, prefix: str) -> dict[str, list[Piece]]:
     """Returns the pieces that each parameter holds, by its name in `module`, which must not be wrapped yet."""
-    pieces = {}
+    pieces, unsplit = {}, getattr(module, "logical_names", {})
     for key, parameter in module.named_parameters():
+        if key in unsplit:
+            box = tuple(slice(0, size) for size in parameter.shape)
+            pieces[key] = [Piece(f"{prefix}.{unsplit[key]}", tuple(parameter.shape), box, box[0])]
+            continue
         name = f"{prefix}.{_logical_name(module, key)}"
         if ".experts." in key:
             experts = module.get_submodule(key.partition(".experts.")[0]).local_expert_indices

@@ -10,19 +10,21 @@ from ..families.base.whole import WholeFamily
 from ..huggingface.files import read_config
 from ..huggingface.weight_files import WeightFiles
 from ..huggingface.weight_map import KeyFinder
-from ..settings import EncoderSettings, LanguageSettings
+from ..settings import ModelSettings
 from .filling import WeightSource
 from .pieces import Piece
 
 _VOCABULARY = ("embedding.weight", "output.weight")
 
 
-def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, initial: WeightSource) -> WeightSource:
-    """Returns the weights of `settings.from_pretrained`. A projector gets `initial` ones, unless the model has one."""
+def pretrained_weights(model: ModelSettings, name: str, initial: WeightSource) -> WeightSource:
+    """Returns the weights of a module's `from_pretrained`. A projector gets `initial` ones, unless one there fits."""
+    settings = model.module(name)
     settings.check_pretrained("model.language" if name == "language" else f"model.encoders.{name}")
     source, weight_map = str(settings.from_pretrained), settings.family.weight_map
     whole = WholeFamily.by_model_type().get(read_config(source).model_type)
-    if whole and name != "language":
+    has_projector = name != "language" and model.has_pretrained_projector(name)
+    if whole and has_projector:
         weight_map = replace(weight_map, outside=whole.projector_keys)
     files = WeightFiles(source)
     finder = KeyFinder(weight_map, files.keys)
@@ -31,7 +33,7 @@ def pretrained_weights(name: str, settings: LanguageSettings | EncoderSettings, 
 
     def read(piece: Piece) -> Tensor:
         own_name = piece.name.removeprefix(f"{name}.")
-        if own_name.startswith("projector.") and not whole:
+        if own_name.startswith("projector.") and not has_projector:
             return initial(piece)
         if weight_map.lacks(own_name):
             return torch.zeros(piece.shape)[piece.box]

@@ -19,7 +19,7 @@ def torch_fsdp2(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
     """Wraps a chunk in torch's FSDP2, set to sum gradients over the replicas."""
     # Only layers are units of their own: a tied embedding must stay gathered until the output layer has used it.
     wrapped = TorchFullyShardedDataParallel(
-        chunk.config, DistributedDataParallelConfig(), chunk, {TransformerLayer}, process_group=groups.dp_cp
+        chunk.config, DistributedDataParallelConfig(), chunk, _units(chunk), process_group=groups.dp_cp
     )
     for unit in chunk.modules():
         if isinstance(unit, FSDPModule):
@@ -39,7 +39,18 @@ def megatron_fsdp(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
         overlap_param_gather=True,
         megatron_fsdp_main_grads_dtype=torch.float32,
     )
-    return _MegatronFSDP(chunk.config, config, chunk, device=_device(groups.dp_cp), pg_collection=groups)
+    return _MegatronFSDP(
+        chunk.config,
+        config,
+        chunk,
+        fsdp_unit_modules=list(_units(chunk)),
+        device=_device(groups.dp_cp),
+        pg_collection=groups,
+    )
+
+
+def _units(chunk: Chunk) -> set[type]:
+    return getattr(chunk, "fsdp_units", None) or {TransformerLayer}
 
 
 class _MegatronFSDP(FullyShardedDataParallelV1):

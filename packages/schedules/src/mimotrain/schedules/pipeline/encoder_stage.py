@@ -36,7 +36,7 @@ class EncoderStage(torch.nn.Module):
             return wrapped(media["inputs"] if hidden is None else hidden, lengths)
         if self._module.sharded:
             # The other replicas gather the weights, so this one runs too. None of its rows is used.
-            return wrapped(encoder.blank_inputs(), [1])[:0]
+            return wrapped(encoder.blank_inputs(), [getattr(encoder, "blank_length", 1)])[:0]
         # Stages pass on a token of no meaning, which keeps their sends and receives paired.
         if hidden is None:
             hidden = torch.zeros(1, 1, 2, dtype=self.config.params_dtype, device=self._device)

@@ -55,7 +55,11 @@ class TransformerSettings(Settings):
         required = (name for name, field in cls.model_fields.items() if field.is_required())
         if not source or not isinstance(source, str) or all(name in values for name in required):
             return values
-        return cls.read_pretrained(source) | values
+        theirs = cls.read_pretrained(source)
+        sections = {
+            key: theirs[key] | ours for key, ours in values.items() if {type(ours), type(theirs.get(key))} == {dict}
+        }
+        return theirs | values | sections
 
     @classmethod
     def read_pretrained(cls, source: str) -> dict[str, Any]:

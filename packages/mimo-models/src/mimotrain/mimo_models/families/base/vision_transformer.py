@@ -1,11 +1,13 @@
-"""What the vision transformers of one fixed resolution share."""
+"""What vision transformers share."""
 
+import math
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from ...errors import ModelError
 from ...huggingface.weight_map import WeightMap, weights
-from .encoder import Activation, EncoderFamily
+from .encoder import Activation, EncoderFamily, Inputs
 from .family import require
+from .media import ItemLayout, MediaSize
 from .settings import read_sizes, write_sizes
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _PROCESSORS = {"clip": "CLIPImageProcessorPil", "siglip": "SiglipImageProcessorP
 
 
 class VisionTransformer(EncoderFamily):
-    """An encoder of square images, on megatron-core's blocks."""
+    """An encoder of images in patches. Unless it is `replicated`, they are squares of one size."""
 
     modality = "image"
     keys = frozenset({"image_size", "patch_size", "pad_to_square"})
@@ -60,11 +62,13 @@ class VisionTransformer(EncoderFamily):
         keys["position_embedding"] = "embeddings.position_embedding.weight"
         if self.class_token:
             keys |= {"class_token": "embeddings.class_embedding", **weights({"input_norm": "pre_layrnorm"}, bias=True)}
+        if self.has_final_norm:
+            keys |= weights({"final_norm": "post_layernorm"}, bias=True)
         return WeightMap(
             keys | weights(_BLOCK, blocks="encoder.layers", bias=True),
             # All of these follow the feature layer, or are not weights.
             unused=("post_layernorm.*", "head.*", "visual_projection.*", "embeddings.position_ids"),
-            constants={"post_layernorm.weight": 1, "post_layernorm.bias": 0},
+            constants={} if self.has_final_norm else {"post_layernorm.weight": 1, "post_layernorm.bias": 0},
         )
 
     @property
@@ -73,7 +77,29 @@ class VisionTransformer(EncoderFamily):
 
     @property
     def dropped_tokens(self) -> int:
+        """The tokens at the start of an image that are not projected."""
         return int(self.class_token and not self.settings.keep_class_token)
+
+    def tokens(self, rows: int, columns: int) -> int:
+        """Returns the placeholders of a grid of patches."""
+        pool = self.settings.projector.pool
+        return math.ceil(rows / pool) * math.ceil(columns / pool) + self.settings.keep_class_token
+
+    def layout(self, processor: Any, size: MediaSize) -> ItemLayout:
+        return ItemLayout(self.settings.image_tokens, self.flops(self.positions))
+
+    def unit_tokens(self, inputs: Inputs) -> list[int]:
+        units, _, *sides = inputs["pixel_values"].shape
+        return [self.tokens(*(side // self.settings.patch_size for side in sides))] * units
+
+    def pool(self, hidden: "Tensor", columns: int | None = None) -> "Tensor":
+        from ...layers.pooling import pool_grid
+
+        settings, tokens = self.settings, hidden[:, self.dropped_tokens :]
+        if settings.keep_class_token:
+            return tokens
+        columns = columns or settings.image_size // settings.patch_size
+        return pool_grid(tokens.unflatten(1, (-1, columns)), settings.projector.pool)
 
     def build_stem(self) -> Any:
         from ...layers.patch_embedding import PatchEmbedding
@@ -82,8 +108,8 @@ class VisionTransformer(EncoderFamily):
         sizes = settings.image_size, settings.patch_size, settings.hidden_size
         return PatchEmbedding(*sizes, class_token=self.class_token, eps=settings.layernorm_epsilon)
 
-    def stem_flops(self) -> int:
-        return 2 * self.settings.patches * self.settings.hidden_size * 3 * self.settings.patch_size**2
+    def stem_flops(self, positions: int) -> int:
+        return 2 * (positions - self.class_token) * self.settings.hidden_size * 3 * self.settings.patch_size**2
 
     def stem_parameters(self) -> tuple[int, int]:
         vectors = 3 * self.settings.patch_size**2 + self.positions + (3 if self.class_token else 1)
@@ -114,10 +140,10 @@ class VisionTransformer(EncoderFamily):
 
     def prepare(self, processor: Any, item: Any) -> dict[str, "Tensor"]:
         # Left to guess, the processor takes the height of an image 1 or 3 pixels high for its channels.
-        pixels = processor(item, return_tensors="pt", input_data_format="channels_last")["pixel_values"][0]
-        if pixels.shape[1:] != (side := self.settings.image_size, side):
+        pixels = processor(item, return_tensors="pt", input_data_format="channels_last")["pixel_values"]
+        if pixels.shape[2:] != (side := self.settings.image_size, side):
             raise ModelError(
-                f"the image processor of {self.settings.from_pretrained} gives {tuple(pixels.shape[1:])} pixels, "
-                f"but its model takes {side} x {side}."
+                f"the image processor of {self.settings.from_pretrained or self.name} gives {tuple(pixels.shape[2:])} "
+                f"pixels, but its model takes {side} x {side}."
             )
         return {"pixel_values": pixels}

@@ -24,15 +24,18 @@ class WholeFamily(Registered):
 
     @classmethod
     def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the encoder's settings that the whole model's config adds to those of its `tower`."""
-        return {}
+        """Returns the encoder's settings that the whole model's config adds to those of its `tower`.
 
-    @classmethod
-    def holds(cls, language: Any, encoder: Any) -> bool:
-        """Tells whether this class computes a model with these two settings."""
+        `projector` must be among them, with a `type`, a `pool` and a `bias`.
+        """
         raise NotImplementedError
 
     @classmethod
-    def export_parts(cls, text_config: Any, encoder: Any, tokenizer: Any, processor: Any) -> ExportParts:
-        """Returns what an export saves beside the weights, given the encoder's settings and its `processor`."""
+    def holds(cls, language: Any, encoder: Any, tokenizer: Any) -> bool:
+        """Tells whether this class computes a model with these two settings and this tokenizer."""
+        raise NotImplementedError
+
+    @classmethod
+    def export_parts(cls, text_config: Any, encoder: Any, tokenizer: Any, media: Any) -> ExportParts:
+        """Returns what an export saves beside the weights, given the encoder's settings and `Preprocessor`."""
         raise NotImplementedError

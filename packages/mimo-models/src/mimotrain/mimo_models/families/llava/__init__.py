@@ -9,6 +9,8 @@ from ..base.family import require
 from ..base.language import LanguageSettings
 from ..base.whole import ExportParts, WholeFamily
 
+_PROJECTOR = {"type": "mlp", "pool": 1, "bias": True}
+
 
 class Llava(WholeFamily):
     name = "llava"
@@ -18,27 +20,34 @@ class Llava(WholeFamily):
 
     @classmethod
     def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
+        require("vision_config.model_type", tower["type"], ["clip", "siglip"])
         require("projector_hidden_act", config.projector_hidden_act, ["gelu"])
         require("multimodal_projector_bias", config.multimodal_projector_bias, [True])
         layers = range(1, tower["num_layers"] + 1)
         require("vision_feature_layer", config.vision_feature_layer, [*layers, *(-n for n in layers)])
         strategy, clip = config.vision_feature_select_strategy, tower["type"] == "clip"
         require("vision_feature_select_strategy", strategy, ["default", "full"] if clip else ["full"])
-        return {"feature_layer": config.vision_feature_layer, "keep_class_token": clip and strategy == "full"}
+        return {
+            "feature_layer": config.vision_feature_layer,
+            "keep_class_token": clip and strategy == "full",
+            "projector": dict(_PROJECTOR),
+        }
 
     @classmethod
-    def holds(cls, language: LanguageSettings, encoder: EncoderSettings) -> bool:
-        return encoder.type in ("clip", "siglip") and encoder.projector.type == "mlp"
+    def holds(cls, language: LanguageSettings, encoder: EncoderSettings, tokenizer: Any) -> bool:
+        return (
+            encoder.type in ("clip", "siglip") and encoder.projector.model_dump(include=set(_PROJECTOR)) == _PROJECTOR
+        )
 
     @classmethod
-    def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, processor: Any) -> ExportParts:
+    def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, media: Any) -> ExportParts:
         import transformers
 
         from .image_token import FLATTEN_PARTS, MARKER, with_image_token
 
         tokenizer, note = with_image_token(tokenizer, text_config.vocab_size)
         text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
-        strategy = "default" if encoder.family.dropped_tokens else "full"
+        strategy = "default" if encoder.image_tokens < encoder.positions else "full"
         config = transformers.LlavaConfig(
             vision_config=encoder.family.config(),
             text_config=text_config,
@@ -49,7 +58,7 @@ class Llava(WholeFamily):
             tie_word_embeddings=text_config.tie_word_embeddings,
         )
         whole = transformers.LlavaProcessor(
-            processor,
+            media.processor,
             tokenizer,
             patch_size=encoder.patch_size,
             vision_feature_select_strategy=strategy,

@@ -3,10 +3,10 @@
 import math
 from typing import TYPE_CHECKING, Any, get_args
 
-from ...errors import ModelError
 from ...huggingface.weight_map import WeightMap, weights
-from ..base.encoder import Activation, EncoderFamily
+from ..base.encoder import Activation, EncoderFamily, Inputs
 from ..base.family import require
+from ..base.media import ItemLayout, MediaSize
 from ..base.vision_transformer import ATTENTION
 
 if TYPE_CHECKING:
@@ -91,17 +91,33 @@ class Whisper(EncoderFamily):
     def max_size(self) -> int:
         return self.positions * _SAMPLES_PER_TOKEN
 
-    def count(self, size: int) -> int:
-        return max(1, math.ceil(size / _SAMPLES_PER_TOKEN))  # The silence that pads a clip has no placeholders.
+    def _tokens(self, samples: int) -> int:
+        """Returns the placeholders of one window. The silence that pads a clip has none."""
+        return math.ceil(samples / (_SAMPLES_PER_TOKEN * self.settings.projector.pool))
+
+    def layout(self, processor: Any, size: MediaSize) -> ItemLayout:
+        if (processor.sampling_rate, 2 * processor.hop_length) != (self.sampling_rate, _SAMPLES_PER_TOKEN):
+            raise ValueError("the processor has another sampling_rate or hop_length than Whisper's, the only ones here")
+        full, rest = divmod(max(1, size.samples), self.max_size)
+        count = full * self._tokens(self.max_size) + self._tokens(rest)
+        return ItemLayout(count, (full + bool(rest)) * self.flops(self.positions))
+
+    def unit_tokens(self, inputs: Inputs) -> list[int]:
+        return [self._tokens(self.max_size)] * len(inputs["input_features"])
+
+    def pool(self, hidden: "Tensor") -> "Tensor":
+        from ...layers.pooling import pool_sequence
+
+        return pool_sequence(hidden, self.settings.projector.pool)
 
     def build_stem(self) -> Any:
         from .modeling import AudioStem
 
         return AudioStem(self.settings.num_mel_bins, self.positions, self.settings.hidden_size)
 
-    def stem_flops(self) -> int:
+    def stem_flops(self, positions: int) -> int:
         width = self.settings.hidden_size
-        return 2 * self.positions * width * 3 * (2 * self.settings.num_mel_bins + width)
+        return 2 * positions * width * 3 * (2 * self.settings.num_mel_bins + width)
 
     def stem_parameters(self) -> tuple[int, int]:
         width = self.settings.hidden_size
@@ -112,11 +128,9 @@ class Whisper(EncoderFamily):
 
         if not source:
             return transformers.WhisperFeatureExtractor(feature_size=self.settings.num_mel_bins)
-        extractor = transformers.WhisperFeatureExtractor.from_pretrained(source)
-        if (extractor.sampling_rate, 2 * extractor.hop_length) != (self.sampling_rate, _SAMPLES_PER_TOKEN):
-            raise ModelError(f"{source} has another sampling_rate or hop_length than Whisper's, the only ones here.")
-        return extractor
+        return transformers.WhisperFeatureExtractor.from_pretrained(source)
 
     def prepare(self, processor: Any, item: Any) -> dict[str, "Tensor"]:
-        batch = processor(item, sampling_rate=self.sampling_rate, max_length=self.max_size, return_tensors="pt")
-        return {"input_features": batch["input_features"][0]}
+        windows = [item[start : start + self.max_size] for start in range(0, max(1, len(item)), self.max_size)]
+        batch = processor(windows, sampling_rate=self.sampling_rate, max_length=self.max_size, return_tensors="pt")
+        return {"input_features": batch["input_features"]}

@@ -1,0 +1,76 @@
+"""Loads the classes that a config names. Nothing is run until a model is built or its data is opened."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...errors import ModelError
+
+CLASS_FORM = "FILE.py:CLASS"
+_given: dict[str, type] = {}
+"""Classes that were passed from Python. Some, such as a notebook's, could not be imported by their names."""
+
+
+def name_of(kind: Any) -> Any:
+    """Returns the name under which a config keeps a class, or else `kind` as it is."""
+    if not isinstance(kind, type):
+        return kind
+    _given[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
+    return name
+
+
+def construct(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    """Builds a module of the class `name`, and refuses one that would not give the same result in every layout."""
+    import torch
+
+    kind = load_class(name)
+    if not (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
+        raise ModelError(f"{name} is not a subclass of torch.nn.Module.")
+    try:
+        inspect.signature(kind.__init__).bind(None, *arguments, **options)
+    except TypeError as error:
+        raise ModelError(f"{name} cannot be built with the options {dict(options)}: {error}.") from None
+    module = kind(*arguments, **options)
+    for key, part in module.named_modules():
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) or getattr(part, "track_running_stats", False):
+            raise ModelError(
+                f"{name} has a {type(part).__name__} ({key}), whose statistics would depend on the layout. "
+                "Use GroupNorm or LayerNorm."
+            )
+    for parameter in module.parameters():
+        parameter.data = torch.atleast_1d(parameter.data)  # Ranks split and save a parameter by its rows.
+    return module
+
+
+def load_class(name: str) -> Any:
+    where, _, attribute = name.rpartition(":")
+    if name in _given:
+        return _given[name]
+    try:
+        found = (
+            _run_file(Path(where).expanduser().resolve()) if where.endswith(".py") else importlib.import_module(where)
+        )
+        return functools.reduce(getattr, attribute.split("."), found)
+    except Exception as error:  # It is the user's code.
+        raise ModelError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def source_digest(name: str) -> str:
+    """Returns a hash of the file that defines a class, so that caches notice an edit."""
+    path = Path(getattr(sys.modules.get(load_class(name).__module__), "__file__", None) or "")
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else name
+
+
+@functools.cache
+def _run_file(path: Path) -> ModuleType:
+    module = ModuleType(f"_mimotrain_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    # Compiled from source, because bytecode is taken as current after an edit within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,62 @@
+"""SmolVLM, whose classes in transformers are Idefics3's, and SmolVLM2: tiles, a pixel shuffle and one linear layer."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..base.encoder import EncoderSettings
+from ..base.language import LanguageSettings
+from ..base.whole import ExportParts, WholeFamily
+from .tower import PLACEHOLDER, Idefics3Tower, SmolVlmTower
+
+
+class Idefics3(WholeFamily):
+    name = "idefics3"
+    model_types = ("idefics3",)
+    model_class = "Idefics3ForConditionalGeneration"
+    processor_class: ClassVar[str] = "Idefics3Processor"
+    projector_keys: ClassVar = {"projector.linear.weight": "connector.modality_projection.proj.weight"}
+    tower: ClassVar[type[Idefics3Tower]] = Idefics3Tower
+
+    @classmethod
+    def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
+        return {"type": cls.tower.name, "projector": {"type": "linear", "bias": False, "pool": config.scale_factor}}
+
+    @classmethod
+    def holds(cls, language: LanguageSettings, encoder: EncoderSettings, tokenizer: Any) -> bool:
+        projector = encoder.projector
+        return (
+            (encoder.type, projector.type, projector.bias) == (cls.tower.name, "linear", False)
+            and encoder.family.has_final_norm
+            and tokenizer.get_added_vocab().keys() >= set(cls.tower.special_tokens)
+        )
+
+    @classmethod
+    def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, media: Any) -> ExportParts:
+        import transformers
+
+        tower = cls.tower(encoder)
+        config = transformers.AutoConfig.for_model(
+            cls.model_types[0],
+            vision_config=tower.config(),
+            text_config=text_config,
+            scale_factor=encoder.projector.pool,
+            image_token_id=tokenizer.convert_tokens_to_ids(PLACEHOLDER),
+            pad_token_id=tokenizer.pad_token_id,
+            tie_word_embeddings=text_config.tie_word_embeddings,
+        )
+        processor = getattr(transformers, cls.processor_class)(
+            image_processor=media.processor,
+            tokenizer=tokenizer,
+            image_seq_len=tower.tile(media.processor).count,
+            chat_template=tokenizer.chat_template,
+            **({"video_processor": media.video_processor} if isinstance(tower, SmolVlmTower) else {}),
+        )
+        return ExportParts(config, processor, [])
+
+
+class SmolVlm(Idefics3):
+    name = "smolvlm"
+    model_types = ("smolvlm",)
+    model_class = "SmolVLMForConditionalGeneration"
+    processor_class = "SmolVLMProcessor"
+    tower = SmolVlmTower

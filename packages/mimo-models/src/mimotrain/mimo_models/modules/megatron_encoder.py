@@ -1,0 +1,94 @@
+"""An encoder that tp and pp can split, from megatron-core's `TransformerBlock` and `MultimodalProjector`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.vision.multimodal_projector import MultimodalProjector
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from torch import Tensor
+
+from ..description import ModelDescription, layers_by_stage
+from ..families.base.media import units_per_item
+from ..layers.norms import Norm
+from .encoder import Encoder
+from .specs import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    # megatron-core's is compiled, which on a CPU takes a C++ compiler.
+    return x * torch.sigmoid(1.702 * x)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+_ACTIVATIONS = {"quick_gelu": _quick_gelu, "gelu_pytorch_tanh": _tanh_gelu, "gelu": F.gelu}
+
+
+class MegatronEncoder(Encoder):
+    """One pipeline stage of a family's stem and blocks."""
+
+    def __init__(
+        self, description: ModelDescription, name: str, groups: ProcessGroupCollection, options: BuildOptions
+    ) -> None:
+        super().__init__(description, name, groups)
+        settings = self.settings
+        stage, stages = (groups.pp.rank(), groups.pp.size()) if options.split_encoder else (0, 1)
+        self.pre_process, self.post_process = stage == 0, stage == stages - 1
+        *earlier, count = layers_by_stage(settings.used_layers, stages)[: stage + 1]
+        self._first_block = sum(earlier)
+
+        activation = _ACTIVATIONS[settings.derived["activation"]]
+        self.config = transformer_config(settings, groups, options, num_layers=count, activation_func=activation)
+        if self.pre_process:
+            self.stem = settings.family.build_stem()
+        layers = TransformerBlockSubmodules([layer_spec(**attention_parts(), **mlp_parts())] * count)
+        self.decoder = TransformerBlock(self.config, layers, post_process=False, pg_collection=groups)
+        normed = self.post_process and settings.family.has_final_norm
+        self.final_norm = Norm(self.config, settings.hidden_size, settings.layernorm_epsilon) if normed else None
+        if settings.frozen:
+            self.requires_grad_(False)
+
+        if self.post_process and ":" in settings.projector.type:
+            self._add_unsplit_projector()
+        elif self.post_process:
+            sizes = {"num_layers": 1, "hidden_size": self.width, "ffn_hidden_size": self.width}
+            config = transformer_config(settings, groups, options, **sizes, add_bias_linear=settings.projector.bias)
+            kind = "affine" if settings.projector.type == "linear" else "mlp"
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
+                self.projector = MultimodalProjector(
+                    config, LINEARS, kind, self.family.feature_size, pg_collection=groups
+                )
+            self.projector.requires_grad_(not settings.projector.frozen)
+
+    def block_of(self, layer: int) -> int:
+        """Returns the index, in the whole encoder, of this stage's `layer`."""
+        return self._first_block + layer
+
+    def blank_inputs(self) -> dict[str, Tensor]:
+        """Returns the inputs of one item of zeros, for a replica that has no items but must run."""
+        return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}
+
+    def forward(self, inputs: Any, lengths: list[int]) -> Tensor:
+        """After the first stage, `inputs` are hidden states. So is the result before the last."""
+        return super().forward(inputs, lengths) if self.post_process else self._blocks(inputs)
+
+    def _blocks(self, inputs: Mapping[str, Tensor] | Tensor) -> Tensor:
+        if isinstance(inputs, Tensor):
+            hidden = inputs.detach() if self.settings.frozen else inputs
+        else:
+            hidden = self.stem({key: x.to(self._device, non_blocking=True) for key, x in inputs.items()})
+        return self.decoder(hidden, attention_mask=None)
+
+    def _encode(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int]) -> Tensor:
+        hidden = self._blocks(inputs)
+        units = self.family.pool(self.final_norm(hidden) if self.final_norm else hidden)
+        if sum(lengths) == len(units) * units.size(1):
+            return units.flatten(0, 1)
+        items = units.split(units_per_item([units.size(1)] * len(units), lengths))
+        return torch.cat([item.flatten(0, 1)[:length] for item, length in zip(items, lengths, strict=True)])

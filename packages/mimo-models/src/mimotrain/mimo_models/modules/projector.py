@@ -1,0 +1,20 @@
+"""Projectors that every tensor-parallel rank holds whole."""
+
+from collections import OrderedDict
+
+import torch
+
+from ..families.base import user_code
+from ..settings import EncoderSettings
+
+
+def build_projector(settings: EncoderSettings, width: int) -> torch.nn.Module:
+    """Returns a module from the encoder's rows to rows of `width`. Its parameters' names are their logical ones."""
+    projector, inputs = settings.projector, settings.family.feature_size
+    if ":" in projector.type:
+        return user_code.construct(projector.type, (inputs, width), projector.options)
+    first = torch.nn.Linear(inputs, width, bias=projector.bias)
+    if projector.type == "linear":
+        return torch.nn.Sequential(OrderedDict(linear=first))
+    second = torch.nn.Linear(width, width, bias=projector.bias)
+    return torch.nn.Sequential(OrderedDict(up=first, activation=torch.nn.GELU(), down=second))

@@ -1,0 +1,61 @@
+"""An encoder that is a plain torch module: one of transformers' towers, or the user's own."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..description import ModelDescription
+from ..preprocessor import Preprocessor
+from .encoder import Encoder
+from .specs import BuildOptions, transformer_config
+
+
+class ReplicatedEncoder(Encoder):
+    """Tensor-parallel ranks each hold all of it, and encode the same items, so their gradients agree."""
+
+    def __init__(
+        self, description: ModelDescription, name: str, groups: ProcessGroupCollection, options: BuildOptions
+    ) -> None:
+        super().__init__(description, name, groups)
+        # megatron-core's wrappers and schedules ask for a config, but read none of its sizes.
+        sizes = dict.fromkeys(("hidden_size", "num_attention_heads", "num_query_groups"), groups.tp.size())
+        self.config = transformer_config(self.settings, groups, options, num_layers=1, **sizes)
+        self.tower = self.family.build_tower()
+        self.logical_names |= {f"tower.{key}": own for key, own in self.family.logical_names(self.tower).items()}
+        if self.settings.frozen:
+            self.tower.requires_grad_(False)
+        self._add_unsplit_projector()
+        # A user's module may call its parts any number of times, so FSDP gathers it whole, and it is recomputed whole.
+        own = ":" in self.settings.type
+        blocks = [] if own else [part for part in self.tower.modules() if isinstance(part, GradientCheckpointingLayer)]
+        self.fsdp_units = {type(block) for block in blocks}
+        recompute = options.recompute == "full" and not self.settings.frozen
+        self._recompute_whole = recompute and own
+        if recompute and not own:
+            self.tower.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @functools.cached_property
+    def _blank(self) -> tuple[dict[str, Tensor], int]:
+        return Preprocessor(self.settings).blank
+
+    @property
+    def blank_length(self) -> int:  # type: ignore[override]
+        return self._blank[1]
+
+    def blank_inputs(self) -> dict[str, Tensor]:
+        """Returns the inputs of one item without content, for a replica that has no items but must run."""
+        return self._blank[0]
+
+    def _encode(self, inputs: Mapping[str, Tensor], lengths: list[int]) -> Any:
+        device, dtype = self._device, self.config.params_dtype
+        moved = {
+            k: x.to(device, non_blocking=True).to(dtype) if x.is_floating_point() else x for k, x in inputs.items()
+        }
+        if self._recompute_whole and self.training:
+            return checkpoint(self.family.encode, self.tower, moved, lengths, use_reentrant=False)
+        return self.family.encode(self.tower, moved, lengths)

@@ -1,0 +1,138 @@
+"""Small whole models, records with images of many shapes and videos, and transformers' own results on them."""
+
+import json
+import re
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from harness import conversation
+from PIL import Image
+from pretrained import SIZES, TEXT, stored
+
+from mimotrain.data_collate import load_tokenizer
+
+SHAPES = [(40, 12), (9, 30), (16, 16), (33, 31)]
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<' + part.type + '>' }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def store_smolvlm(folder, kind):
+    """Saves a SmolVLM with tiles of 16 pixels and 4 tokens, and its processor. Returns the model."""
+    prefix = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}[kind]
+    tokenizer, tiles = load_tokenizer("bytes"), [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
+    tokenizer.add_tokens(
+        ["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles], special_tokens=True
+    )
+    tokenizer.chat_template = _TEMPLATE
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vision_config=SIZES | {"hidden_size": 16, "image_size": 16, "patch_size": 4},
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer), "num_hidden_layers": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+        scale_factor=2,
+    )
+    model = stored(transformers.AutoModelForImageTextToText.from_config(config), folder)
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    parts = {"image_processor": getattr(transformers, f"{prefix}ImageProcessor")(**sizes), "tokenizer": tokenizer}
+    if kind == "smolvlm":
+        parts["video_processor"] = transformers.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=3)
+    getattr(transformers, f"{prefix}Processor")(**parts, image_seq_len=4, chat_template=_TEMPLATE).save_pretrained(
+        folder
+    )
+    return model
+
+
+def write_video(path, shape, frames):
+    import av
+
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("mpeg4", rate=10, width=shape[0], height=shape[1])
+        for pixels in np.random.default_rng(frames).integers(256, size=(frames, *shape[::-1], 3), dtype=np.uint8):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        file.mux(stream.encode())
+
+
+def ragged_job(folder, source=None, videos=True):
+    """Writes a config whose every step takes all four records: two images, text alone, one image, and a video."""
+    for number, (width, height) in enumerate(SHAPES):
+        pixels = np.random.default_rng(number).integers(256, size=(height, width, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    write_video(folder / "clip.mp4", (24, 16), frames=32)
+    last = {"video": ["clip.mp4"]} if videos else {"image": ["3.png"]}
+    records = [
+        conversation("<image>or<image>?", "The first.", image=["0.png", "1.png"]),
+        conversation("No picture?", "None at all."),
+        conversation("See <image>", "Yes.", image=["2.png"]),
+        conversation(f"<{next(iter(last))}>And?", "Noise.", **last),
+    ]
+    (folder / "train.json").write_text(json.dumps(records))
+    config = {
+        "output_dir": "run",
+        "precision": "fp32",
+        "model": {"from_pretrained": source},
+        "data": {"train": "train.json", "valid": "train.json", "seq_length": 512},
+        "batch": {"micro_batch_size": 2, "global_batch_size": 4},
+        "train": {"train_iters": 2},
+        "optimizer": {"lr": 1e-3, "lr_decay_style": "constant"},
+    }
+    (folder / "job.yaml").write_text(json.dumps(config))
+    return folder / "job.yaml"
+
+
+def their_inputs(processor, record, folder):
+    """Returns the processor's tensors for a whole record, and the number of tokens before its answer."""
+    question, answer = (turn["value"] for turn in record["conversations"])
+    texts = filter(None, re.split("(<image>|<video>)", question))
+    parts = [
+        {"type": text[1:-1]} if text in ("<image>", "<video>") else {"type": "text", "text": text} for text in texts
+    ]
+    turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": [{"type": "text", "text": answer}]}]
+    media = (
+        {"images": [Image.open(folder / name).convert("RGB") for name in record["image"]]} if "image" in record else {}
+    )
+    # The real SmolVLM2's template leaves videos out, so its processor brings its own for them.
+    template = {"chat_template": _TEMPLATE} if processor.chat_template == _TEMPLATE else {}
+    if "video" in record:
+        frames, metadata = transformers.video_utils.load_video(str(folder / record["video"][0]), backend="pyav")
+        media = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": True}
+
+    def encode(turns, prompt):
+        text = processor.apply_chat_template(turns, add_generation_prompt=prompt, **template)
+        return processor(text=[text], **media, return_tensors="pt")
+
+    return encode(turns, False), encode(turns[:1], True)["input_ids"].size(1)
+
+
+def their_losses(model, processor, job):
+    """Returns the loss of every target of the job's records, one record at a time. A newline ends each."""
+    losses = []
+    for record in json.loads((job.parent / "train.json").read_text()):
+        inputs, start = their_inputs(processor, record, job.parent)
+        logits = model(**inputs).logits[0]
+        losses.append(F.cross_entropy(logits[start - 1 : -2], inputs["input_ids"][0, start:-1], reduction="none"))
+    return torch.cat(losses)
+
+
+def our_ids(config):
+    from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
+    from mimotrain.pretrain.data.loader import open_source
+
+    tokenizer = tokenizer_of(config)
+    corpus = open_source(config.data.train, config, tokenizer, media_encoders(config, tokenizer))
+    return [corpus.sample(number).tokens[:-1].tolist() for number in range(len(corpus))]
+
+
+def assert_gradients(grads, weights, theirs):
+    """Pairs each of their parameters with ours by its values, so that no table of names is trusted."""
+    for key, parameter in theirs.named_parameters():
+        [name] = (name for name, ours in weights.items() if ours.shape == parameter.shape and ours.equal(parameter))
+        torch.testing.assert_close(
+            grads[name], parameter.grad, atol=1e-6, rtol=1e-3, msg=lambda text, key=key: key + text
+        )
+    assert len(grads) == len(list(theirs.parameters()))
