@@ -185,7 +185,8 @@ OWN = """
 
         def __init__(self, width):
             super().__init__()
-            self.width, self.linear, self.scale = width, torch.nn.Linear(3, width), torch.nn.Parameter(torch.tensor(2.0))
+            self.width, self.linear = width, torch.nn.Linear(3, width)
+            self.scale = torch.nn.Parameter(torch.tensor(2.0))
 
         def count(self, height, width):
             return -(-height // 8), -(-width // 8)
