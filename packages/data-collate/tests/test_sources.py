@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mimotrain import data_collate as dc
-from mimotrain.data_collate.batching import order
-from mimotrain.data_collate.index import builder as indexing
-from mimotrain.data_collate.readers import text
+from mimotrain.data_collate import sample_order as order
+from mimotrain.data_collate.index import builder
+from mimotrain.data_collate.readers import text_stream
 
 TOKENIZER = dc.load_tokenizer("bytes")
 CAPTIONS = {10: 'dark, "very"', 200: "pâle;\nlight"}
@@ -164,13 +164,13 @@ FORMS = {
 def test_every_form_gives_the_same_samples_from_a_new_and_a_cached_index(form, monkeypatch):
     source = FORMS[form]()
     assert seen(opened(source)) == EXPECTED
-    monkeypatch.delattr(indexing.Indexer, "run")
+    monkeypatch.delattr(builder.IndexBuilder, "run")
     assert seen(pickle.loads(pickle.dumps(opened(source)))) == EXPECTED
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_is_read_across_chunks(monkeypatch, indent):
-    monkeypatch.setattr(text, "_CHUNK", 3)
+    monkeypatch.setattr(text_stream, "_CHUNK", 3)
     content = json.dumps(pairs() * 2, indent=indent)
     assert seen(opened(write("data.json", content))) == EXPECTED * 2
     with pytest.raises(json.JSONDecodeError) as whole:
@@ -252,10 +252,10 @@ def test_megatron_pairs_are_read_in_place_and_checked():
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     for name, last in (("good", 7), ("wide", 40_000)):
-        builder = IndexedDatasetBuilder(f"{name}.bin", np.uint16)
+        writer = IndexedDatasetBuilder(f"{name}.bin", np.uint16)
         for document in ([1, 2, 3], [4, 5, 6, last]):
-            builder.add_document(torch.tensor(document), [len(document)])
-        builder.finalize(f"{name}.idx")
+            writer.add_document(torch.tensor(document), [len(document)])
+        writer.finalize(f"{name}.idx")
     for source in ("good", "good.bin", "good.*"):
         corpus = pickle.loads(pickle.dumps(opened(source, seq_length=4)))
         assert [corpus.sample(i).tokens.tolist() for i in range(len(corpus))] == [[1, 2, 3, 4, 5], [5, 6, 7]]
@@ -297,8 +297,8 @@ def test_a_resumed_blend_loads_what_an_unbroken_one_does(workers):
 
 
 def test_ranks_that_start_together_build_one_index(monkeypatch):
-    builds, run = [], indexing.Indexer.run
-    monkeypatch.setattr(indexing.Indexer, "run", lambda *args: builds.append(run(*args)))
+    builds, run = [], builder.IndexBuilder.run
+    monkeypatch.setattr(builder.IndexBuilder, "run", lambda *args: builds.append(run(*args)))
     with ThreadPoolExecutor(4) as pool:
         corpora = list(pool.map(opened, [jsonl(pairs() * 500)] * 4))
     assert (len(builds), [len(corpus) for corpus in corpora]) == (1, [1000] * 4)

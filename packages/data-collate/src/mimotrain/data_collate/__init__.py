@@ -1,4 +1,8 @@
-"""Records in, packed micro-batches out."""
+"""Turns data files into packed micro-batches.
+
+The data goes through the folders in this order, and each imports only those before it: `modalities`, `readers`,
+`sources`, `records`, `chat`, `index`, then `corpus.py` and `batching`.
+"""
 
 import lazy_loader
 

@@ -1,9 +1,9 @@
+from .bad_records import survey as survey
 from .batching.collate import MicroBatch as MicroBatch
 from .batching.collate import ModalityInput as ModalityInput
 from .batching.loader import MediaRound as MediaRound
 from .batching.loader import StepData as StepData
 from .batching.loader import load_steps as load_steps
-from .batching.order import sample_ids as sample_ids
 from .batching.prompts import end_of_turn_ids as end_of_turn_ids
 from .batching.prompts import prompt_batch as prompt_batch
 from .batching.share import EncoderShare as EncoderShare
@@ -11,9 +11,10 @@ from .batching.share import Share as Share
 from .chat.tokenizer import load_tokenizer as load_tokenizer
 from .corpus import Corpus as Corpus
 from .corpus import open_corpus as open_corpus
-from .index.bad_records import survey as survey
-from .modalities.encoder import MediaEncoder as MediaEncoder
+from .modalities.media_encoder import MediaEncoder as MediaEncoder
+from .sample_order import sample_ids as sample_ids
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings
 from .settings import Source as Source
 from .settings import Sources as Sources
+from .settings import list_sources as list_sources

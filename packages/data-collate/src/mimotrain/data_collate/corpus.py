@@ -1,4 +1,4 @@
-"""A data set whose samples have ids, and the index of their sizes."""
+"""Opens a data set as a corpus: samples with ids, and the index of their sizes."""
 
 import bisect
 import logging
@@ -7,16 +7,16 @@ from itertools import accumulate, islice, pairwise
 
 from transformers import PreTrainedTokenizerFast
 
-from .batching.order import blended_ids, sample_ids, shares_of
-from .index.builder import Indexer, identity
+from .index.builder import IndexBuilder, index_identity
 from .index.cache import cached_store
-from .index.sample_readers import Part, read_parts
+from .index.sections import Section, read_sections
 from .index.sizes import Index
 from .index.store import Store
-from .modalities.encoder import MediaEncoder
-from .readers.data_files import find_origins
-from .sample import Sample, padding
-from .settings import DataError, DataSettings, Source, Sources, listed
+from .modalities.media_encoder import MediaEncoder
+from .sample import Sample, padding_sample
+from .sample_order import blended_ids, sample_ids, shares_of
+from .settings import DataError, DataSettings, Source, Sources, list_sources
+from .sources.data_files import find_data_files
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _ERRORS_SHOWN = 5
 
 
 class Corpus:
-    """Samples with ids from 0, in the order of their sources and files. It pickles small, without its data."""
+    """Holds samples with ids from 0, in the order of their sources and files. It pickles small, without its data."""
 
     def __init__(
         self, store: Store, sources: Sequence[Source], settings: DataSettings, encoders: Mapping[str, MediaEncoder]
@@ -39,42 +39,42 @@ class Corpus:
         weights = [source.weight for source in sources if source.weight]
         self.shares = shares_of(weights) if len(weights) > 1 else []
         """In a blend, each source's share of the samples drawn."""
-        self._parts = read_parts(store, settings.seq_length)
-        self._starts = list(accumulate((part.count for part in self._parts), initial=0))
+        self._sections = read_sections(store, settings.seq_length)
+        self._starts = list(accumulate((section.count for section in self._sections), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def sample_ids(self, seed: int, consumed: int, count: int) -> list[int]:
-        """Return the `count` ids that training takes after the first `consumed`."""
+        """Returns the `count` ids that training takes after the first `consumed`."""
         if self.shares:
             return blended_ids(seed, [ids for _, ids in self.sources], self.shares, consumed, count)
         return sample_ids(seed, len(self), consumed, count)
 
     def sample(self, sample_id: int) -> Sample:
-        """Return a sample's tokens and media. A bad record keeps its slot, as one token that is no target."""
-        part, number = self._locate(sample_id)
-        return part.sample(number) if self.index.lengths[sample_id] else padding(self.pad_id, 1)
+        """Returns a sample's tokens and media. A bad record keeps its slot, as one token that is no target."""
+        section, number = self._locate(sample_id)
+        return section.sample(number) if self.index.lengths[sample_id] else padding_sample(self.pad_id, 1)
 
     def name_of(self, sample_id: int) -> str:
-        """Return the file and position that a sample comes from."""
-        part, number = self._locate(sample_id)
-        return part.name_of(number)
+        """Returns the file and position that a sample comes from."""
+        section, number = self._locate(sample_id)
+        return section.name_of(number)
 
     def turns(self, sample_id: int) -> tuple[str, str] | None:
-        """Return a conversation's first prompt and first answer; None for plain text or a bad record."""
-        part, number = self._locate(sample_id)
-        return part.turns(number)
+        """Returns a conversation's first prompt and first answer; None for plain text or a bad record."""
+        section, number = self._locate(sample_id)
+        return section.turns(number)
 
     def check(self) -> None:
-        """Raise DataError if the index shows that training cannot start."""
+        """Raises DataError if the index shows that training cannot start."""
         bad = self.index.bad
         for source, ids in self.sources:
             if not ids:
                 raise DataError(f"{source} is empty: it holds no records and no text.")
             if not self.index.lengths[ids.start : ids.stop].any():
                 # Skipping cannot help here, so it is not suggested.
-                raise DataError(f"{source} has no usable record.\n{_listed(map(bad.__getitem__, ids), len(ids))}")
+                raise DataError(f"{source} has no usable record.\n{_first_causes(map(bad.__getitem__, ids), len(ids))}")
         self.check_skipping_allowed(bad)
         self.check_skipped(())
         for source, ids in self.sources:
@@ -82,7 +82,7 @@ class Corpus:
                 raise DataError(f"{source} has no targets to learn from: no usable conversation has an answer.")
 
     def check_skipped(self, sample_ids: Collection[int]) -> None:
-        """Raise DataError if these records, with those that the index marks, are more than `max_bad_records`.
+        """Raises DataError if these records, with those that the index marks, are more than `max_bad_records`.
 
         Records count once however often they are met, so the cap does not depend on layout, epochs or restarts.
         """
@@ -91,20 +91,20 @@ class Corpus:
             causes = (self.index.bad.get(i) or f"{self.name_of(i)}: a media file cannot be decoded." for i in bad)
             raise DataError(
                 f"{len(bad)} records are bad, more than data.max_bad_records ({self.settings.max_bad_records}). "
-                f"Mend them, or raise it.\n{_listed(causes, len(bad))}"
+                f"Mend them, or raise it.\n{_first_causes(causes, len(bad))}"
             )
 
     def check_skipping_allowed(self, bad: Mapping[int, str]) -> None:
-        """Raise DataError for these bad records, unless the settings say to skip them."""
+        """Raises DataError for these bad records, unless the settings say to skip them."""
         if bad and self.settings.on_bad_record == "error":
-            causes = _listed((bad[sample_id] for sample_id in sorted(bad)), len(bad))
+            causes = _first_causes((bad[sample_id] for sample_id in sorted(bad)), len(bad))
             raise DataError(f"{causes}\nTo train without bad records, set data.on_bad_record=skip.")
 
-    def _locate(self, sample_id: int) -> tuple[Part, int]:
+    def _locate(self, sample_id: int) -> tuple[Section, int]:
         if not 0 <= sample_id < len(self):
             raise IndexError(f"sample {sample_id} is not among the {len(self)} of this corpus")
-        part = bisect.bisect_right(self._starts, sample_id) - 1
-        return self._parts[part], sample_id - self._starts[part]
+        section = bisect.bisect_right(self._starts, sample_id) - 1
+        return self._sections[section], sample_id - self._starts[section]
 
 
 def open_corpus(
@@ -115,13 +115,13 @@ def open_corpus(
     *,
     check: bool = True,
 ) -> Corpus:
-    """Open a source's index, or build it. With `check`, raise DataError if it cannot be trained on."""
-    sources = listed(source)
-    found = [(each, find_origins(each, settings)) for each in sources]
+    """Opens a source's index, or builds it. With `check`, raises DataError if it cannot be trained on."""
+    sources = list_sources(source)
+    found = [(each, find_data_files(each, settings)) for each in sources]
     store = cached_store(
         settings.cache_dir,
-        identity(found, settings, tokenizer, encoders),
-        lambda writer: Indexer(writer, settings, tokenizer, encoders).run(found),
+        index_identity(found, settings, tokenizer, encoders),
+        lambda writer: IndexBuilder(writer, settings, tokenizer, encoders).run(found),
     )
     for warning in store.manifest["warnings"]:
         logger.warning("%s", warning)
@@ -131,7 +131,7 @@ def open_corpus(
     return corpus
 
 
-def _listed(causes: Iterable[str], count: int) -> str:
+def _first_causes(causes: Iterable[str], count: int) -> str:
     hidden = count - _ERRORS_SHOWN
     more = f"\n... and {hidden} more. `mimotrain inspect` lists them all." if hidden > 0 else ""
     return "\n".join(islice(causes, _ERRORS_SHOWN)) + more

@@ -1,40 +1,25 @@
-"""One sample, as the model sees it."""
+"""Defines a sample, as the model sees it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .modalities.encoder import MediaEncoder
-from .modalities.files import MediaFile, Span
+from .modalities.files import MediaItem
+from .modalities.media_encoder import MediaEncoder
 from .settings import DataSettings
-
-
-class MediaItem(NamedTuple):
-    """A file as one encoder sees it, and the run of placeholders that its features replace."""
-
-    encoder: str
-    path: str
-    start: int
-    length: int
-    size: int = 0
-    """A clip's samples at the encoder's rate."""
-    content: bytes | memoryview | Span | None = None
-    """The encoded file, if it is not one of its own at `path`."""
-
-    @property
-    def file(self) -> MediaFile:
-        return MediaFile(self.path, self.content)
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A conversation or a window of text, as T input tokens with their labels and media."""
+
     tokens: NDArray[np.int32]
-    """One more than the sample's length: the inputs are all but the last, and the labels all but the first."""
+    """[T + 1]: the inputs are all but the last, and the labels all but the first."""
 
     targets: NDArray[np.bool_]
-    """Which labels count in the loss."""
+    """[T], which labels count in the loss."""
 
     media: tuple[MediaItem, ...] = ()
 
@@ -45,8 +30,8 @@ class Sample:
         return [item for item in self.media if item.encoder == encoder]
 
 
-class Samples(Protocol):
-    """What decoding and packing ask of a corpus."""
+class SampleSource(Protocol):
+    """What decoding and collation need of a corpus."""
 
     settings: DataSettings
     encoders: dict[str, MediaEncoder]
@@ -57,5 +42,11 @@ class Samples(Protocol):
     def name_of(self, sample_id: int) -> str: ...
 
 
-def padding(pad_id: int, length: int) -> Sample:
+def padding_sample(pad_id: int, length: int) -> Sample:
+    """Returns a sample of `length` pad tokens, without targets."""
     return Sample(np.full(length + 1, pad_id, dtype=np.int32), np.zeros(length, dtype=np.bool_))
+
+
+def decode_failure(corpus: SampleSource, sample_id: int, item: MediaItem, error: Exception) -> str:
+    """Returns the message for an item that could not be decoded."""
+    return f"{corpus.name_of(sample_id)}: {corpus.encoders[item.encoder].modality} {item.path} cannot be read: {error}"

@@ -1,4 +1,4 @@
-"""What a user sets about data, and the error that bad data raises. Imports no torch."""
+"""The settings of the data, and the error that bad data raises. Imports neither torch nor transformers."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -95,8 +95,8 @@ class Source(_Settings):
 Sources = str | Source | tuple[str | Source, ...]
 
 
-def listed(sources: Sources) -> list[Source]:
-    """Return each source in its full form."""
+def list_sources(sources: Sources) -> list[Source]:
+    """Returns the entries of `data.train` or `data.valid` as a list, with each bare path made a `Source`."""
     entries = sources if isinstance(sources, tuple | list) else [sources]
     return [Source(path=entry) if isinstance(entry, str) else entry for entry in entries]
 
@@ -159,19 +159,20 @@ class DataSettings(_Settings):
         entries = tuple(_parse_source(entry, f"entry {number}: ") for number, entry in enumerate(value, start=1))
         if not entries:
             raise ValueError("the list is empty")
-        if len({source.weight is None for source in listed(entries)}) > 1:
+        if len({source.weight is None for source in list_sources(entries)}) > 1:
             raise ValueError("some entries have a weight and some have none. Give one to each, as {path: P, weight: W}")
         return entries
 
     @field_validator("valid")
     @classmethod
     def _refuse_weights(cls, value: Sources | None) -> Sources | None:
-        if value and any(source.weight for source in listed(value)):
+        if value and any(source.weight for source in list_sources(value)):
             raise ValueError("weights have no effect here, because evaluation reads every sample once. Remove them")
         return value
 
 
 def _parse_source(entry: object, where: str) -> str | Source:
+    """Validates one entry of a list of sources. `where` opens the message of an error."""
     if isinstance(entry, str | Source):
         return entry
     if not isinstance(entry, dict):

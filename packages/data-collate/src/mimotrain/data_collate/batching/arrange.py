@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 def arrange(
     sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]
 ) -> list[list[list[int]]]:
-    """Return ids by replica, then by micro-batch. Pure, so every rank has the same answer without asking another.
+    """Returns sample ids by replica, then by micro-batch, balanced by `costs`. Every rank computes the same.
 
     Every replica gets the same number of micro-batches, even if some are empty: each one takes part in collectives.
     """
@@ -19,13 +19,13 @@ def arrange(
     ]
 
 
-def _balanced(places: Iterable[int], costs: Sequence[float], count: int, room: int) -> list[list[int]]:
+def _balanced(places: Iterable[int], costs: Sequence[float], count: int, capacity: int) -> list[list[int]]:
     """Gives the costliest sample that is left to the lightest of `count` bins that has room."""
     bins: list[list[int]] = [[] for _ in range(count)]
     lightest = [(0.0, number) for number in range(count)]
     for place in sorted(places, key=lambda place: -costs[place]):
         load, number = heapq.heappop(lightest)
         bins[number].append(place)
-        if len(bins[number]) < room:
+        if len(bins[number]) < capacity:
             heapq.heappush(lightest, (load + costs[place], number))
-    return [sorted(held) for held in bins]
+    return [sorted(members) for members in bins]

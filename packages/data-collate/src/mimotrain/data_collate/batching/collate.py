@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..modalities.decode import EncoderInputs, LazyInputs
-from ..sample import Samples, padding
+from ..sample import SampleSource, padding_sample
+from .decode import EncoderInputs, LazyInputs
 
 
 class ModalityInput(TypedDict):
@@ -44,26 +44,26 @@ class MicroBatch(TypedDict):
     """By encoder name, for every encoder."""
 
 
-def collate(corpus: Samples, sample_ids: Sequence[int], pad_multiple: int, decoded: EncoderInputs) -> MicroBatch:
-    """Pack the samples. The inputs of an encoder that is not in `decoded` are decoded when first read."""
+def collate(corpus: SampleSource, sample_ids: Sequence[int], pad_multiple: int, decoded: EncoderInputs) -> MicroBatch:
+    """Packs the samples. The inputs of an encoder that is not in `decoded` are decoded when first read."""
     segments = [corpus.sample(sample_id) for sample_id in sample_ids]
     if missing := -sum(map(len, segments)) % pad_multiple if segments else pad_multiple:
-        segments.append(padding(corpus.pad_id, missing))
+        segments.append(padding_sample(corpus.pad_id, missing))
     bounds = list(accumulate(map(len, segments), initial=0))
 
     modality_inputs = {}
     for name in corpus.encoders:
-        owners, runs = [], []
+        owners, positions = [], []
         for sample_id, sample, offset in zip(sample_ids, segments, bounds, strict=False):
             for item in sample.media:
                 if item.encoder == name:
                     owners.append(sample_id)
-                    runs.append(torch.arange(item.length) + (offset + item.start))
+                    positions.append(torch.arange(item.length) + (offset + item.start))
         modality_inputs[name] = ModalityInput(
             inputs=decoded[name] if name in decoded else LazyInputs(corpus, sample_ids, name),
             sample_ids=torch.tensor(owners, dtype=torch.int64),
-            lengths=torch.tensor([len(run) for run in runs], dtype=torch.int64),
-            positions=torch.cat(runs) if runs else torch.empty(0, dtype=torch.int64),
+            lengths=torch.tensor([len(each) for each in positions], dtype=torch.int64),
+            positions=torch.cat(positions) if positions else torch.empty(0, dtype=torch.int64),
         )
 
     return MicroBatch(

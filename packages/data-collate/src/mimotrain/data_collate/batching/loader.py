@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..corpus import Corpus
-from ..modalities.decode import EncoderInputs, decode_items, decode_media
 from .arrange import arrange
 from .collate import MicroBatch, collate
+from .decode import EncoderInputs, decode_items, decode_media
 from .route import RoutedItem, route
 from .share import Share
 
@@ -35,7 +35,7 @@ class MediaRound(TypedDict):
 
 @dataclass
 class StepData:
-    """One step, as one rank sees it."""
+    """Holds one step's micro-batches and routed media, as one rank sees them."""
 
     sample_ids: Sequence[int]
     """The whole step's."""
@@ -52,7 +52,7 @@ class StepData:
     _corpus: Corpus = field(repr=False)
 
     def skip(self, failures: Mapping[int, str]) -> None:
-        """Take away the targets of samples that failed, or raise DataError if bad records are errors.
+        """Takes away the targets of samples that failed, or raises DataError if bad records are errors.
 
         Call it on every rank, with `failed` gathered from all of them, so that they skip or stop together.
         """
@@ -68,7 +68,9 @@ class StepData:
 
 
 @dataclass
-class _Decoded:
+class _DecodedStep:
+    """One step's arrangement and decoded media, as a loader worker sends them to its rank."""
+
     sample_ids: Sequence[int]
     micro_batches: list[tuple[list[int], EncoderInputs]]
     rounds: dict[str, list[tuple[list[RoutedItem], dict[str, Tensor]]]]
@@ -84,16 +86,19 @@ class _Decoded:
 
 
 @dataclass(frozen=True)
-class _StepDecoder(Dataset[_Decoded]):
-    """The slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor."""
+class _StepDecoder(Dataset[_DecodedStep]):
+    """Arranges a step, and decodes this rank's media.
+
+    That is the slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor.
+    """
 
     corpus: Corpus
     share: Share
     costs: Costs | None
 
-    def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
+    def __getitem__(self, sample_ids: Sequence[int]) -> _DecodedStep:
         share = self.share
-        step = _Decoded(sample_ids, [], {}, {})
+        step = _DecodedStep(sample_ids, [], {}, {})
         costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
         arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
         arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
@@ -119,14 +124,14 @@ class _StepDecoder(Dataset[_Decoded]):
 def load_steps(
     corpus: Corpus, steps: Iterable[Sequence[int]], share: Share, costs: Costs | None = None
 ) -> Iterator[StepData]:
-    """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
+    """Yields each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
 
     Samples are balanced over replicas and micro-batches by `costs`, a function of their ids, or else by length.
     """
     if unknown := {*share.decode, *share.routed} - corpus.encoders.keys():
         raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
     decoder = _StepDecoder(corpus, share, costs)
-    decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
+    decoded: Iterable[_DecodedStep] = map(decoder.__getitem__, steps)
     # A copy from memory that is not pinned can make the host wait for the GPU.
     gpu = torch.cuda.is_initialized() if share.gpu is None else share.gpu
     workers = corpus.settings.num_workers
@@ -145,7 +150,7 @@ def load_steps(
             worker_init_fn=_leave_process_group,
         )
     elif gpu:
-        decoded = map(_Decoded.pin_memory, decoded)
+        decoded = map(_DecodedStep.pin_memory, decoded)
     index = corpus.index
     for step in decoded:
         batches = [collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
@@ -182,7 +187,7 @@ def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], repl
 
 
 def _leave_process_group(worker: int) -> None:
-    """Ctrl-C and launchers signal a whole group, and a rank needs its workers to finish the step before it stops."""
+    """Shields a worker from signals to its rank's process group: the rank needs it to finish the step first."""
     os.setpgrp()
 
 

@@ -8,6 +8,8 @@ from ..index.sizes import ItemLengths
 
 
 class RoutedItem(NamedTuple):
+    """One media item, with the language replica that needs its features and the encoder replica that makes them."""
+
     sample_id: int
     number: int
     """Its place among the items that its sample has for this encoder."""
@@ -19,7 +21,7 @@ class RoutedItem(NamedTuple):
 def route(
     arrangement: Sequence[Sequence[Sequence[int]]], lengths: ItemLengths, replicas: int
 ) -> list[list[RoutedItem]]:
-    """Return the items of each micro-batch index, given sample ids by language replica and then by micro-batch.
+    """Returns the items of each micro-batch index, given sample ids by language replica and then by micro-batch.
 
     Pure, so every rank has the same answer without asking another. An encoder pads all items to one size, so they
     cost the same: replicas differ by at most one item in each round, and over the step.
@@ -29,39 +31,43 @@ def route(
     for rows in zip(*arrangement, strict=True):
         items = []
         for source, ids in enumerate(rows):
-            homes = _homes(source, len(rows), replicas)
+            nearest = _nearest_replicas(source, len(rows), replicas)
             row = [(i, number, length) for i in ids for number, length in enumerate(lengths[i])]
             for place, (sample_id, number, length) in enumerate(row):
-                items.append(RoutedItem(sample_id, number, source, homes[place % len(homes)], length))
-        chosen = _level([item.encoder_replica for item in items], totals)
+                items.append(RoutedItem(sample_id, number, source, nearest[place % len(nearest)], length))
+        chosen = _spread_evenly([item.encoder_replica for item in items], totals)
         for replica in chosen:
             totals[replica] += 1
         rounds.append([item._replace(encoder_replica=to) for item, to in zip(items, chosen, strict=True)])
     return rounds
 
 
-def _homes(source: int, sources: int, replicas: int) -> range:
+def _nearest_replicas(source: int, sources: int, replicas: int) -> range:
+    """Returns the encoder replicas that language replica `source`, of `sources`, prefers."""
     # Neighbours in rank order, so that a colocated encoder's features tend to stay on the ranks that need them.
     first = source * replicas // sources
     return range(first, max(first + 1, (source + 1) * replicas // sources))
 
 
-def _level(wishes: Sequence[int], totals: Sequence[int]) -> list[int]:
-    """Give each item the replica that it wishes for, as far as an even spread allows."""
+def _spread_evenly(preferred: Sequence[int], totals: Sequence[int]) -> list[int]:
+    """Returns each item's replica: the `preferred` one, as far as an even spread allows.
+
+    `totals` are the replicas' items so far in the step. Those with the fewest take the remainder.
+    """
     replicas = len(totals)
-    each, spare = divmod(len(wishes), replicas)
-    demand = Counter(wishes)
+    each, spare = divmod(len(preferred), replicas)
+    demand = Counter(preferred)
     room = [each] * replicas
     for replica in sorted(range(replicas), key=lambda replica: (totals[replica], -demand[replica]))[:spare]:
         room[replica] += 1
 
     displaced = []
-    for place, wish in enumerate(wishes):
-        if room[wish]:
-            room[wish] -= 1
+    for place, choice in enumerate(preferred):
+        if room[choice]:
+            room[choice] -= 1
         else:
             displaced.append(place)
-    chosen = list(wishes)
+    chosen = list(preferred)
     vacancies = [replica for replica in range(replicas) for _ in range(room[replica])]
     for place, replica in zip(displaced, vacancies, strict=True):
         chosen[place] = replica

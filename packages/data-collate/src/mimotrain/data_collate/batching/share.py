@@ -1,4 +1,4 @@
-"""What one rank needs of each step."""
+"""Describes which part of each step's data one rank needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates: turns conversations and documents into tokens and targets."""

@@ -15,6 +15,7 @@ _WORD_END = re.compile(r"(?<=\S) |\Z")
 
 
 def encode_document(chunks: Iterable[str], vocabulary: Vocabulary) -> Iterator[NDArray[np.int32]]:
+    """Yields a document's ids in pieces: BOS if the tokenizer adds one, the text, and EOS."""
     yield np.array(vocabulary.document_start, dtype=np.int32)
     for piece in _pieces(chunks):
         yield vocabulary.real_ids(vocabulary.encode(piece))

@@ -1,4 +1,4 @@
-"""The built-in byte tokenizer, and Hugging Face ones."""
+"""Loads the built-in byte tokenizer or a Hugging Face one, and settles its chat template."""
 
 from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -38,7 +38,7 @@ _AS_TYPED_PARTS = (
 
 
 def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTokenizerFast:
-    """Return the built-in tokenizer for "bytes", or else the one with that Hugging Face name or in that folder.
+    """Returns the built-in tokenizer for "bytes", or else the one with that Hugging Face name or in that folder.
 
     Its `chat_template` is the one that training uses, so that an exported model is prompted the way it was trained.
     """
@@ -56,6 +56,7 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTok
 
 
 def _writes_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
+    """Tells whether the template writes a message whose content is a string."""
     messages = [{"role": role, "content": "\ue001"} for role in ("user", "assistant")]
     try:
         return "\ue001" in tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
@@ -79,7 +80,7 @@ def _pretrained_tokenizer(name: str) -> PreTrainedTokenizerFast:
 
 
 def template_of(tokenizer: PreTrainedTokenizerFast) -> str:
-    """Return the tokenizer's template, or a plain one for a base model that has none."""
+    """Returns the tokenizer's template, or a plain one for a base model that has none."""
     if tokenizer.chat_template:
         return tokenizer.get_chat_template()
     return _opening(tokenizer) + _FALLBACK_TEMPLATE
@@ -90,7 +91,7 @@ def _opening(tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
-    """Tell whether the model expects BOS before a text. Many tokenizers have one and never add it."""
+    """Tells whether the model expects BOS before a text. Many tokenizers have one and never add it."""
     return tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from ..modalities.encoder import MARKERS
+from ..modalities.registry import MARKERS
 from ..settings import DataError
 from .tokenizer import adds_bos
 
@@ -50,14 +50,15 @@ class Vocabulary:
         self._real_ids[list(self.alias_ids.values())] = list(real_ids.values())
 
     def activate(self, template_text: str) -> str:
-        """Turn the special tokens in trusted text into their aliases."""
+        """Turns the special tokens in trusted text into their aliases."""
         return re.sub(self.special_pattern, lambda match: self.aliases[match[0]], template_text)
 
     def encode(self, text: str) -> Encoding:
-        """Encode text. Aliases get ids of their own, which `real_ids` replaces."""
+        """Encodes text. Aliases get ids of their own, which `real_ids` replaces."""
         return self._backend.encode(text, add_special_tokens=False)
 
     def real_ids(self, encoding: Encoding) -> NDArray[np.int32]:
+        """Returns an encoding's ids in the original tokenizer, [tokens]."""
         ids = encoding.ids
         # A Unigram or word-level model can hold a special token as an ordinary piece, and match it without an alias.
         if leaked := self._special_ids.intersection(ids):
@@ -66,6 +67,7 @@ class Vocabulary:
 
 
 def _renamed(token: AddedToken | None, alias: str) -> AddedToken:
+    """Returns an ordinary added token named `alias`, which strips spaces as `token` does."""
     if token is None:
         return AddedToken(alias, normalized=False)
     return AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)

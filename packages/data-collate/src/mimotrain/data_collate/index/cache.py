@@ -1,14 +1,15 @@
 """Keeps indexes on disk. One process builds each, and the others wait for it."""
 
-import fcntl
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+
+from filelock import FileLock
 
 from ..settings import DataError
 from .media_watch import media_changed
@@ -16,7 +17,7 @@ from .store import Store, StoreWriter
 
 
 def cached_store(cache_dir: str | None, identity: object, build: Callable[[StoreWriter], None]) -> Store:
-    """Return the store for `identity`, which is JSON that holds all that its contents depend on."""
+    """Returns the store for `identity`, JSON of all that its contents depend on. Calls `build` if none is cached."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mimotrain", "index")
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     folder = Path(cache_dir or default).expanduser().absolute() / key
@@ -25,7 +26,8 @@ def cached_store(cache_dir: str | None, identity: object, build: Callable[[Store
         seen = _newest(folder)
         if seen and not media_changed(seen):
             return seen
-        with _locked(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):  # The system releases it if its holder is killed.
             newest = _newest(folder)
             if newest and (not seen or newest.folder != seen.folder):
                 return newest
@@ -44,18 +46,8 @@ def _newest(folder: Path) -> Store | None:
         return None
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # The system releases it if its holder is killed.
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
-
-
 def _build(folder: Path, build: Callable[[StoreWriter], None]) -> Store:
+    """Builds a store in a draft folder and renames it, so that it appears whole or not at all."""
     draft = folder / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()

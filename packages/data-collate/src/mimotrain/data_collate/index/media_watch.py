@@ -1,18 +1,20 @@
-"""Notices when the media files behind an index's verdicts are no longer as they were."""
+"""Notices when media files have changed in a way that makes an index out of date."""
 
 import os
 from collections.abc import Iterable
 
-from ..modalities.encoder import Modality
-from ..readers.files import stamp
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MODALITIES
+from ..sources.discovery import file_stamp
 from .store import Store, StoreWriter
 
 _PATHS_PER_ROW = 4096
 
 
 class MediaWatch:
-    """A usable image's verdict is only that it exists, so images are looked at again only if their folder changes.
+    """Records the state of the media files that the index depends on.
 
+    Of a usable image the index knows only that it exists, so images are looked at again only if their folder changes.
     One that is overwritten is decoded as it is then. Clips and the files of bad records are looked at on every start.
     """
 
@@ -20,14 +22,15 @@ class MediaWatch:
         self._writer = writer
         self._pending: dict[str, dict[str, list[int] | None]] = {"stamps": {}, "images": {}, "folders": {}}
 
-    def add(self, files: Iterable[tuple[str, Modality]], *, usable: bool) -> None:
+    def add(self, files: Iterable[tuple[str, ModalityName]], *, usable: bool) -> None:
+        """Notes the files that were looked at for one record, and whether the record was usable."""
         for path, modality in files:
-            if usable and modality == "image":
+            if usable and not MODALITIES[modality].probe_reads_file:
                 self._pending["images"][path] = None
                 if (folder := path.rpartition(os.sep)[0]) not in self._pending["folders"]:
-                    self._pending["folders"][folder] = stamp(folder)
+                    self._pending["folders"][folder] = file_stamp(folder)
             else:
-                self._pending["stamps"][path] = stamp(path)
+                self._pending["stamps"][path] = file_stamp(path)
         if sum(map(len, self._pending.values())) >= _PATHS_PER_ROW:
             self.flush()
 
@@ -38,12 +41,14 @@ class MediaWatch:
 
 
 def media_changed(store: Store) -> bool:
+    """Tells whether a file that `MediaWatch` noted has changed, appeared or vanished."""
+
     def entries(column: str) -> Iterable[tuple[str, object]]:
         return (entry for number in range(store.rows(column)) for entry in store.json(column, number).items())
 
-    if any(stamp(path) != then for path, then in entries("stamps")):
+    if any(file_stamp(path) != then for path, then in entries("stamps")):
         return True
-    changed = {folder for folder, then in entries("folders") if stamp(folder) != then}
+    changed = {folder for folder, then in entries("folders") if file_stamp(folder) != then}
     return bool(changed) and any(
-        path.rpartition(os.sep)[0] in changed and stamp(path)[0] <= 0 for path, _ in entries("images")
+        path.rpartition(os.sep)[0] in changed and file_stamp(path)[0] <= 0 for path, _ in entries("images")
     )

@@ -1,4 +1,4 @@
-"""The sizes of a corpus's samples, from which every rank plans a step alike."""
+"""Gives the sizes of a corpus's samples, from which every rank plans a step alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ class ItemLengths:
 
 
 class _Causes(Mapping[int, str]):
+    """Maps each bad record's sample id to its name and cause, read from the store on demand."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._ids = store.column("bad", np.int64)
@@ -39,7 +41,7 @@ class _Causes(Mapping[int, str]):
 
 
 class Index:
-    """What every rank knows about every sample without decoding media. A bad record counts as 0 throughout."""
+    """Holds the sizes of all samples, as arrays by sample id. A bad record counts as 0 throughout."""
 
     def __init__(self, store: Store, encoders: Sequence[str]) -> None:
         self._arguments = store, encoders

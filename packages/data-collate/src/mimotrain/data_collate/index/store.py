@@ -1,4 +1,4 @@
-"""Named arrays in a folder: appended to while an index is built, and then memory-mapped."""
+"""Stores named columns as files in a folder: appended to while an index is built, and then memory-mapped."""
 
 import json
 import mmap
@@ -15,6 +15,8 @@ _MANIFEST = "manifest.json"
 
 
 class StoreWriter:
+    """Appends to the columns of a new store. A column of rows has a second, `NAME.ends`, with their ends in bytes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, BinaryIO] = {}
@@ -27,7 +29,7 @@ class StoreWriter:
         self.sizes[column] += self._files[column].write(values)
 
     def add_row(self, column: str, values: Buffer) -> None:
-        """Append a row of any length, for `Store.row`."""
+        """Appends a row of any length, for `Store.row`."""
         self.append(column, values)
         self.append(f"{column}.ends", array("q", [self.sizes[column]]))
 
@@ -38,6 +40,7 @@ class StoreWriter:
         self.add_row(column, json.dumps(value).encode())
 
     def finish(self, manifest: dict[str, Any]) -> None:
+        """Closes the columns and writes the manifest, which makes the store complete."""
         self.close()
         (self._folder / _MANIFEST).write_text(json.dumps(manifest | {"sizes": self.sizes}))
 
@@ -47,10 +50,10 @@ class StoreWriter:
 
 
 class Store:
-    """Pickles as its path. All ranks and workers on a machine share one copy of its pages."""
+    """Reads a finished store. It pickles as its path, and all processes on a machine share one copy of its pages."""
 
     def __init__(self, folder: Path) -> None:
-        """Raise OSError or ValueError if the folder is incomplete."""
+        """Raises OSError or ValueError if the folder is incomplete."""
         self.folder = folder
         self.manifest = json.loads((folder / _MANIFEST).read_text())
         # Mapped at once, so that a run keeps its index if a later start replaces it.
@@ -63,9 +66,11 @@ class Store:
         return Store, (self.folder,)
 
     def column(self, name: str, dtype: type) -> NDArray:
+        """Returns a whole column as a read-only array. One that was never written is empty."""
         return np.frombuffer(self._columns.get(name, b""), dtype)
 
     def rows(self, name: str) -> int:
+        """Returns the number of a column's rows."""
         return len(self.column(f"{name}.ends", np.int64))
 
     def row(self, name: str, number: int, dtype: type = np.uint8) -> NDArray:

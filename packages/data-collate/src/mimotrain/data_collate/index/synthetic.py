@@ -7,21 +7,23 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from PIL import Image
 
-from ..modalities.encoder import MediaEncoder
-from ..modalities.files import MediaFile
+from ..modalities.files import MediaFile, MediaItem
+from ..modalities.media_encoder import MediaEncoder
 from ..modalities.placeholders import place_file
-from ..sample import MediaItem, Sample
-from ..settings import DataError, Synthetic
+from ..sample import Sample
+from ..settings import DataError, DataSettings, Synthetic
 
 _PICTURES = 16
 _PICTURE_SIZE = (640, 480)
 
 
 def synthetic_samples(
-    settings: Synthetic, seq_length: int, tokenizer_size: int, encoders: Mapping[str, MediaEncoder]
+    settings: Synthetic, data: DataSettings, tokenizer_size: int, encoders: Mapping[str, MediaEncoder]
 ) -> Iterator[Sample]:
+    """Yields samples of random tokens, with their images first and their targets last."""
     # Unlike Generator, RandomState keeps its stream across NumPy's releases, and with it a resumed run's data.
     random = np.random.RandomState(settings.seed)
+    seq_length = data.seq_length
     mean, images = settings.mean_length or seq_length, settings.images_per_sample
     per_image = sum(encoder.count(0) for encoder in encoders.values() if encoder.modality == "image")
     shortest = math.ceil(images) * per_image + 1
@@ -39,7 +41,7 @@ def synthetic_samples(
         media: list[MediaItem] = []
         count = math.floor((number + 1) * images) - math.floor(number * images)
         for place in range(count):
-            media += place_file(pictures[random.randint(_PICTURES)], "image", place * per_image, encoders)
+            media += place_file(pictures[random.randint(_PICTURES)], "image", place * per_image, encoders, data)
         targets = max(1, round((length - count * per_image) * settings.target_share))
         tokens = random.randint(tokenizer_size, size=length + 1, dtype=np.int32)
         yield Sample(tokens, np.arange(length) >= length - targets, tuple(media))

@@ -1,14 +1,17 @@
-"""Measures and reads audio files. soundfile and soxr load native libraries, so they are imported when first needed."""
+"""The audio modality. soundfile and soxr load native libraries, so they are imported when first needed."""
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..settings import DataError
-from .files import MediaFile
+from ..settings import DataError, DataSettings
+from .base import Modality
+from .files import MediaFile, MediaItem
+from .media_encoder import MediaEncoder
 
 if TYPE_CHECKING:
     from soundfile import SoundFile
@@ -20,17 +23,59 @@ _STREAMED_BYTES = 0x7F000000
 _UNKNOWN_FRAMES = 2**63 - 1
 
 
+class AudioModality(Modality):
+    """Sound clips. A clip's size is its number of samples at the encoder's rate."""
+
+    name = "audio"
+    marker = "<audio>"
+    noun = "an audio clip"
+    extensions = ("wav", "flac", "ogg", "opus", "mp3", "aif", "aiff", "m4a", "aac")
+    keys = ("audio", "audios")
+    part_types = ("audio", "audio_url")
+    probe_reads_file = True
+
+    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[int]:
+        duration, limit = measure_audio(file), settings.max_audio_seconds
+        if (seconds := duration.frames / duration.rate) > limit:
+            raise DataError(f"audio {file.path} lasts {seconds:.7g} s, more than data.max_audio_seconds ({limit:g}).")
+        sizes = []
+        for name, encoder in encoders.items():
+            rate = encoder.sampling_rate
+            assert rate
+            size = duration.samples_at(rate)
+            if encoder.max_size is not None and size > encoder.max_size:
+                raise DataError(
+                    f"audio {file.path} lasts {size / rate:.7g} s, but encoder {name!r} takes at most "
+                    f"{encoder.max_size / rate:.7g} s. Split the clip, or use an encoder with a longer window."
+                )
+            sizes.append(size)
+        return sizes
+
+    def decode(self, item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> NDArray[np.float32]:
+        assert encoder.sampling_rate
+        return read_audio(item.file, encoder.sampling_rate, item.size)
+
+    def blank(self, item: MediaItem) -> NDArray[np.float32]:
+        return np.zeros(item.size, dtype=np.float32)
+
+    def example_sizes(self, encoder: MediaEncoder) -> Sequence[int]:
+        sizes = [*range(1, 1024), *range(1024, encoder.max_size or 1 << 20, 997)]
+        return [size for size in sizes if size <= (encoder.max_size or size)]
+
+
 class Duration(NamedTuple):
+    """A clip's length, as a number of frames at the file's own sampling rate."""
+
     frames: int
     rate: int
 
     def samples_at(self, rate: int) -> int:
-        """Rounded up, so that the shortest clip still has a sample."""
+        """Returns the length at another rate, rounded up so that the shortest clip still has a sample."""
         return -(-self.frames * rate // self.rate)
 
 
 def measure_audio(clip: MediaFile) -> Duration:
-    """Read the header alone. Raise DataError if it shows that the file is unusable."""
+    """Returns a clip's duration from its header. Raises DataError if that shows the file to be unusable."""
     path = clip.path
     try:
         with _open(clip) as file:
@@ -47,7 +92,7 @@ def measure_audio(clip: MediaFile) -> Duration:
 
 
 def read_audio(source: MediaFile, rate: int, size: int) -> NDArray[np.float32]:
-    """Decode the whole file to mono at `rate`. Raise unless that gives the `size` samples that its header promised."""
+    """Decodes a clip to mono at `rate`, [size]. Raises unless that gives the `size` that its header promised."""
     import soxr
 
     with _open(source) as file:

@@ -1,34 +1,20 @@
 """Works out the placeholders that a media file needs, without decoding it."""
 
-import math
 from collections.abc import Mapping
 
-from ..sample import MediaItem
-from ..settings import DataError
-from .audio import measure_audio
-from .encoder import MediaEncoder, Modality
-from .files import MediaFile
+from ..settings import DataSettings
+from .files import MediaFile, MediaItem
+from .media_encoder import MediaEncoder, ModalityName
+from .registry import MODALITIES
 
 
 def place_file(
-    file: MediaFile, modality: Modality, start: int, encoders: Mapping[str, MediaEncoder], max_seconds: float = math.inf
+    file: MediaFile, modality: ModalityName, start: int, encoders: Mapping[str, MediaEncoder], settings: DataSettings
 ) -> list[MediaItem]:
-    """Return an item for each encoder of the file's modality, one after another from `start`."""
-    path, duration = file.path, measure_audio(file) if modality == "audio" else None
-    if duration and (seconds := duration.frames / duration.rate) > max_seconds:
-        raise DataError(f"audio {path} lasts {seconds:.7g} s, more than data.max_audio_seconds ({max_seconds:g}).")
+    """Returns an item for each encoder of the file's modality, one after another from position `start`."""
+    takers = {name: encoder for name, encoder in encoders.items() if encoder.modality == modality}
     items = []
-    for name, encoder in encoders.items():
-        if encoder.modality != modality:
-            continue
-        size = 0
-        if duration and (rate := encoder.sampling_rate):
-            size = duration.samples_at(rate)
-            if encoder.max_size is not None and size > encoder.max_size:
-                raise DataError(
-                    f"audio {path} lasts {size / rate:.7g} s, but encoder {name!r} takes at most "
-                    f"{encoder.max_size / rate:.7g} s. Split the clip, or use an encoder with a longer window."
-                )
-        items.append(MediaItem(name, path, start, encoder.count(size), size, file.content))
+    for (name, encoder), size in zip(takers.items(), MODALITIES[modality].probe(file, takers, settings), strict=True):
+        items.append(MediaItem(name, file.path, start, encoder.count(size), size, file.content))
         start += items[-1].length
     return items

@@ -6,18 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from ..settings import DataError, Source
-from .json_records import Records
-from .tables import ROWS_AT_ONCE
+from .base import ROWS_AT_ONCE, ReadOptions, RecordReader, Records
+
+
+class DatasetReader(RecordReader):
+    """One split of a data set that `datasets` loads. A source chooses this reader, and no extension does."""
+
+    title = "Hugging Face data set"
+
+    def __init__(self, source: Source) -> None:
+        self._dataset = _load_dataset(source)
+        self.fingerprint: str | None = getattr(self._dataset, "_fingerprint", None)
+        """Changes with the rows, even where no file holds them."""
+
+    def files_read(self, path: Path) -> list[Path]:
+        return [Path(file["filename"]) for file in self._dataset.cache_files]
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        # As Arrow, so that media stay undecoded, and audio needs no FFmpeg.
+        rows = (row for table in self._dataset.with_format("arrow").iter(ROWS_AT_ONCE) for row in table.to_pylist())
+        return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 
 def saved_folder(source: Source) -> Path | None:
-    """Return the folder, if the source is one that `save_to_disk` wrote."""
+    """Returns the folder, if the source is one that `save_to_disk` wrote."""
     folder = Path(str(source)).expanduser()
     files = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
     return folder if any(all(os.path.isfile(folder / name) for name in names) for names in files) else None
 
 
-def load_dataset(source: Source) -> Any:
+def _load_dataset(source: Source) -> Any:
     import datasets
 
     if not sys.stderr.isatty():
@@ -42,9 +60,3 @@ def load_dataset(source: Source) -> Any:
     if split not in saved:
         raise DataError(f"{folder} has no split {split!r}. Set split to one of {', '.join(saved)}.")
     return saved[split]
-
-
-def read_rows(dataset: Any) -> Records:
-    # As Arrow, so that media stay undecoded, and audio needs no FFmpeg.
-    rows = (row for table in dataset.with_format("arrow").iter(ROWS_AT_ONCE) for row in table.to_pylist())
-    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))

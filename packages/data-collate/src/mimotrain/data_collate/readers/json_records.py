@@ -1,4 +1,4 @@
-"""Splits JSON or JSON Lines into records, whichever the file's name says it is, without holding the file in memory."""
+"""Reads JSON and JSON Lines, without holding the file in memory."""
 
 import json
 import re
@@ -7,10 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from ..settings import DataError
-from .text import read_chunks, read_lines, too_large
-
-type Records = Iterator[tuple[str, object]]
-"""Each record's position and value. The value of one that cannot be read, but spoils no other, is a DataError."""
+from .base import ReadOptions, RecordReader, Records
+from .text_stream import read_chunks, read_lines, too_large
 
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
@@ -19,15 +17,22 @@ _NOT_SPACE = re.compile(r"\S")
 _REMARK = re.compile(r"\s*(#|//|```).*")
 
 
-def read_json(path: Path, limit: int) -> Records:
-    # Two lines are tried, because the first may be the broken one.
-    if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
-        return _lines(path, limit)
-    return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
+class JsonReader(RecordReader):
+    """JSON and JSON Lines. The content tells which of the two a file is, whatever its extension."""
+
+    title = "JSON"
+    suffixes = (".json", ".jsonl", ".ndjson")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        limit = options.max_characters
+        # Two lines are tried, because the first may be the broken one.
+        if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
+            return _lines(path, limit)
+        return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
 
 
 def parse_json(text: str) -> object:
-    """Return the value, or a DataError."""
+    """Returns the value of a JSON text, or a DataError that says what is wrong with it."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -43,7 +48,7 @@ def _lines(path: Path, limit: int) -> Records:
 
 
 class _Stream:
-    """One array, or several arrays or indented objects in a row."""
+    """Reads the values of one JSON array, or of several arrays or indented objects in a row."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self._path, self._limit, self._chunks = path, limit, read_chunks(path)
@@ -65,7 +70,7 @@ class _Stream:
             self._at += 1
 
     def peek(self) -> str:
-        """Move to the next character outside spaces and remarks, and return it; or nothing, at the end."""
+        """Moves to the next character outside spaces and comments, and returns it; or "" at the end."""
         while True:
             found = _NOT_SPACE.search(self._text, self._at)
             self._at = found.start() if found else len(self._text)

@@ -1,4 +1,4 @@
-"""Megatron's .bin/.idx pairs, read in place through megatron-core."""
+"""Reads Megatron's .bin/.idx pairs in place, through megatron-core."""
 
 import struct
 import warnings
@@ -10,12 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..settings import DataError
+from .base import Reader
 
 _TOKENS_AT_ONCE = 1 << 24
 
 
+class MegatronReader(Reader):
+    """Text that Megatron's `preprocess_data.py` has tokenized. A pair goes by the path of its .idx."""
+
+    title = "Megatron"
+    suffixes = (".idx",)
+
+    def files_read(self, path: Path) -> list[Path]:
+        return [path, path.with_suffix(".bin")]
+
+
 class TokenFile:
-    """All of a pair's documents as one run of tokens."""
+    """Gives slices of a pair's documents, joined into one sequence of tokens. It pickles as its path."""
 
     def __init__(self, idx_path: str) -> None:
         self._path = Path(idx_path)
@@ -27,7 +38,7 @@ class TokenFile:
         return self._read(span.start, span.stop - span.start).astype(np.int32)
 
     def check(self, tokenizer_size: int) -> int:
-        """Return the number of tokens. Raise DataError if the pair is damaged, or from a larger vocabulary."""
+        """Returns the number of tokens. Raises DataError if the pair is damaged, or from a larger vocabulary."""
         lengths, data = self._dataset.sequence_lengths, self._path.with_suffix(".bin")
         count = int(lengths.sum(dtype=np.int64))
         if (size := data.stat().st_size) != (expected := count * int(self._dataset.index.dtype_size)):

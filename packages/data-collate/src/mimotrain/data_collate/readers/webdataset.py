@@ -8,33 +8,44 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ..modalities.encoder import MARKERS
-from ..modalities.files import MediaFile, Span, modality_of
+from ..modalities.files import MediaFile, Span
+from ..modalities.registry import MODALITIES, modality_of
 from ..settings import DataError
-from .json_records import Records, parse_json
-from .text import too_large
+from .base import ReadOptions, RecordReader, Records
+from .json_records import parse_json
+from .text_stream import too_large
 
 _TEXT = {"txt": "text", "text": "text", "caption": "caption", "cls": "cls", "json": "json"}
-_HALVES_REMEMBERED = 100_000
+_KEYS_REMEMBERED = 100_000
 _VIDEO = ("mp4", "webm", "mkv", "mov", "avi")
 
 
-def read_shard(path: Path, limit: int) -> Records:
+class WebDatasetReader(RecordReader):
+    """Tar shards. Media are read in place, or copied into the index if the shard is compressed."""
+
+    title = "WebDataset"
+    suffixes = (".tar", ".tgz")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _read_shard(path, options.max_characters)
+
+
+def _read_shard(path: Path, limit: int) -> Records:
     try:
         with tarfile.open(path) as archive:
-            halves: dict[str, bool] = {}
-            for key, members in groupby(_members(archive), key=lambda member: _split(member.name)[0]):
+            has_media: dict[str, bool] = {}
+            for key, members in groupby(_members(archive), key=lambda member: _key_and_extension(member.name)[0]):
                 try:
                     record = _record(archive, members, path, limit)
                 except DataError as error:
                     yield f"sample {key}", error
                     continue
                 # Plain `tar` packs a folder in no order. The captions would then train as documents.
-                kinds = {name in MARKERS and _is_member(value) for name, value in record.items()}
-                if len(kinds) == 1 and halves.setdefault(key, True in kinds) not in kinds:
+                kinds = {name in MODALITIES and _holds_members(value) for name, value in record.items()}
+                if len(kinds) == 1 and has_media.setdefault(key, True in kinds) not in kinds:
                     raise DataError(f"{path}: the files of sample {key} lie apart. Pack it with `tar --sort=name`.")
-                if len(halves) > _HALVES_REMEMBERED:
-                    halves.clear()
+                if len(has_media) > _KEYS_REMEMBERED:
+                    has_media.clear()
                 yield f"sample {key}", record
             # tarfile takes a header that is missing or damaged for the end.
             archive.fileobj.seek(archive.offset)
@@ -45,30 +56,32 @@ def read_shard(path: Path, limit: int) -> Records:
         raise DataError(f"{path} cannot be read as a tar file: {cause}.") from error
 
 
-def _is_member(value: object) -> bool:
+def _holds_members(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(each, MediaFile) for each in value)
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Yields the regular files that are not hidden."""
     while member := archive.next():
         vars(archive)["members"].clear()  # It would keep every header.
         if member.isfile() and not member.name.rpartition("/")[2].startswith("."):
             yield member
 
 
-def _split(name: str) -> tuple[str, str]:
+def _key_and_extension(name: str) -> tuple[str, str]:
     folder, slash, base = name.rpartition("/")
     stem, _, extension = base.partition(".")
     return folder + slash + stem, extension.lower()
 
 
 def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
+    """Joins the members of one sample into a record, with their media under `image` and `audio`."""
     fields: dict[str, object] = {}
     media: dict[str, list[MediaFile]] = {}
     video: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
-        extension = _split(member.name)[1]
+        extension = _key_and_extension(member.name)[1]
         if modality := modality_of(member.name):
             span = Span(str(path.absolute()), member.offset_data, member.size)
             content = archive.extractfile(member).read() if compressed else span

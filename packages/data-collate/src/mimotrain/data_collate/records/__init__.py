@@ -1,0 +1,4 @@
+"""The record forms, one file each: a form turns a raw record into a conversation or a document.
+
+To add one, subclass `base.RecordForm` and list it in `registry.FORMS`.
+"""

@@ -1,6 +1,5 @@
 """Turns a conversation into tokens, targets and placeholders, through the tokenizer's chat template."""
 
-import math
 import re
 from collections.abc import Mapping
 from datetime import datetime
@@ -10,11 +9,13 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from ..modalities.encoder import ITEM_NAMES, MARKERS, MediaEncoder
+from ..modalities.files import MediaItem
+from ..modalities.media_encoder import MediaEncoder
 from ..modalities.placeholders import place_file
-from ..records.conversations import Conversation, Turn
-from ..sample import MediaItem, Sample
-from ..settings import DataError
+from ..modalities.registry import MARKERS, MODALITIES
+from ..records.base import Conversation, Turn
+from ..sample import Sample
+from ..settings import DataError, DataSettings
 from .tokenizer import CAPTION_TEMPLATE, template_of
 from .vocabulary import Vocabulary
 
@@ -31,27 +32,30 @@ class _Slot(NamedTuple):
     after: str
 
 
-class ChatEncoder:
-    """Finds answers by their place in the template, never by searching for text that a record could also hold."""
+class ConversationTokenizer:
+    """Turns conversations into samples.
+
+    It finds answers by their place in the template, never by searching for text that a record could also hold.
+    """
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerFast,
         vocabulary: Vocabulary,
         encoders: Mapping[str, MediaEncoder],
-        max_audio_seconds: float = math.inf,
+        settings: DataSettings,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
         self.captions_only = self._template.endswith(CAPTION_TEMPLATE)
         self._vocabulary = vocabulary
-        self._max_audio_seconds = max_audio_seconds
+        self._settings = settings
         self.encoders = encoders
         self.modalities = {encoder.modality for encoder in encoders.values()}
         self._frames: dict[tuple[tuple[str, ...], bool], tuple[str, list[_Slot]]] = {}
 
     def encode(self, conversation: Conversation, *, prompt: bool = False) -> Sample:
-        """With `prompt`, end with the tokens that open an answer."""
+        """Returns the conversation's sample, of any length. With `prompt`, it ends with the opening of an answer."""
         text, answers = self._render(conversation.turns, prompt)
         encoding = self._vocabulary.encode(text)
         if not len(encoding):
@@ -69,7 +73,7 @@ class ChatEncoder:
         for place in [place for place, token in enumerate(ids) if token in markers]:
             modality = markers[ids[place]]
             start = int(repeats[:place].sum())
-            items = place_file(next(paths[modality]), modality, start, self.encoders, self._max_audio_seconds)
+            items = place_file(next(paths[modality]), modality, start, self.encoders, self._settings)
             repeats[place] = sum(item.length for item in items)
             media += items
 
@@ -78,11 +82,11 @@ class ChatEncoder:
         return Sample(tokens, np.append(is_answer.repeat(repeats)[1:], False), tuple(media))
 
     def end_of_turn(self) -> str:
-        """Return what follows an answer as its last target, with special tokens as their aliases."""
+        """Returns what follows an answer as its last target, with special tokens as their aliases."""
         return self._frame(("user", "assistant"), prompt=False)[1][-1].end_of_turn
 
     def _render(self, turns: tuple[Turn, ...], prompt: bool) -> tuple[str, list[tuple[int, int]]]:
-        """Return the text to encode, and the span of each answer with its end-of-turn."""
+        """Returns the text to encode, and the span of each answer with its end-of-turn."""
         roles = tuple(turn.role for turn in turns)
         if (roles, prompt) not in self._frames:
             self._frames[roles, prompt] = self._frame(roles, prompt)
@@ -102,7 +106,7 @@ class ChatEncoder:
         return text, answers
 
     def _frame(self, roles: tuple[str, ...], prompt: bool) -> tuple[str, list[_Slot]]:
-        """Run the template on stand-ins. Return what it writes before the first turn, and around each."""
+        """Runs the template on stand-ins. Returns what it writes before the first turn, and around each."""
         activate = self._vocabulary.activate
         if self.captions_only:
             # It leaves questions out, so stand-ins would not show where their media go.
@@ -131,14 +135,14 @@ class ChatEncoder:
         return activate(opening), slots
 
 
-def fit(sample: Sample, seq_length: int, encoders: Mapping[str, MediaEncoder], *, truncate: bool) -> Sample:
-    """Return the sample within `seq_length`, or raise DataError with the length that it needs."""
+def fit_to_length(sample: Sample, seq_length: int, encoders: Mapping[str, MediaEncoder], *, truncate: bool) -> Sample:
+    """Returns the sample within `seq_length`, or raises DataError with the length that it needs."""
     if len(sample) <= seq_length:
         return sample
     problem = f"it needs {len(sample)} tokens, but data.seq_length is {seq_length}"
     for item in sample.media:
         if item.start + item.length > seq_length:
-            kind = ITEM_NAMES[encoders[item.encoder].modality]
+            kind = MODALITIES[encoders[item.encoder].modality].noun
             raise DataError(f"{problem}, and {kind} is never cut. Raise data.seq_length.")
     if sample.targets.any() and not sample.targets[:seq_length].any():
         raise DataError(f"{problem}, which ends before the first answer. Raise data.seq_length.")

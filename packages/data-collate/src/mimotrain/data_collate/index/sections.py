@@ -1,18 +1,18 @@
-"""Reads samples back from a store, in parts: runs of samples of one kind."""
+"""Reads samples back from a store, in sections: ranges of sample ids of one kind."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..modalities.files import Span
+from ..modalities.files import MediaItem, Span
 from ..readers.megatron import TokenFile
-from ..sample import MediaItem, Sample
+from ..sample import Sample
 from .store import Store
 
 
-class Part(Protocol):
-    """Samples numbered from 0."""
+class Section(Protocol):
+    """Consecutive samples of one kind, numbered from 0. The methods are those of `Corpus`."""
 
     count: int
 
@@ -25,6 +25,8 @@ class Part(Protocol):
 
 @dataclass
 class _Records:
+    """Samples that are stored one to a row, from row `first`."""
+
     store: Store
     first: int
     count: int
@@ -52,7 +54,10 @@ class _Records:
 
 @dataclass
 class _Windows:
-    """Every token but the first is a target exactly once. The last window is short: packing makes that free."""
+    """Windows of a long sequence of tokens, in which every token but the first is a target exactly once.
+
+    The last window is short: packing makes that free.
+    """
 
     store: Store
     first: int
@@ -81,16 +86,23 @@ class _Windows:
         return None
 
 
-def read_parts(store: Store, seq_length: int) -> list[Part]:
-    parts: list[Part] = []
-    for part in store.manifest["parts"]:
-        if part["kind"] == "records":
-            parts.append(_Records(store, part["first"], part["count"]))
+def read_sections(store: Store, seq_length: int) -> list[Section]:
+    """Returns the store's sections, in the order of their sample ids."""
+    sections: list[Section] = []
+    for section in store.manifest["parts"]:
+        if section["kind"] == "records":
+            sections.append(_Records(store, section["first"], section["count"]))
         else:
-            file = TokenFile(part["path"]) if part["kind"] == "tokenized" else None
-            parts.append(
+            file = TokenFile(section["path"]) if section["kind"] == "tokenized" else None
+            sections.append(
                 _Windows(
-                    store, part.get("first", 0), part["tokens"], part["count"], seq_length, file, part.get("name", "")
+                    store,
+                    section.get("first", 0),
+                    section["tokens"],
+                    section["count"],
+                    seq_length,
+                    file,
+                    section.get("name", ""),
                 )
             )
-    return parts
+    return sections

@@ -1,4 +1,4 @@
-"""Loads and applies a user's function from record to record."""
+"""Loads a source's `preprocess` function, and applies it to the records."""
 
 import hashlib
 import importlib
@@ -7,11 +7,16 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from ..readers.json_records import Records
+from ..readers.base import Records
 from ..settings import DataError
 
 
 class Preprocess:
+    """The user's function from a record to a record, named as FILE.py:FUNCTION or MODULE:FUNCTION.
+
+    Its `identity` is JSON that changes with the function's file. A record for which it raises becomes a bad record.
+    """
+
     def __init__(self, name: str) -> None:
         self._name = name
         where, _, function = name.rpartition(":")
@@ -36,6 +41,7 @@ class Preprocess:
 
 
 def _run_file(file: str) -> ModuleType:
+    """Runs a Python file, and returns it as a module."""
     # Compiled from source, because bytecode is taken as current after an edit within the same second.
     module = sys.modules["_mimotrain_preprocess"] = ModuleType("_mimotrain_preprocess")
     module.__file__ = os.path.expanduser(file)

@@ -1,22 +1,29 @@
-"""Reads the rows of CSV and Parquet files as records."""
+"""Reads the rows of CSV and TSV files as records."""
 
 import csv
 from collections.abc import Collection
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from ..records.parser import column_key
 from ..settings import DataError
-from .json_records import Records
-from .text import read_lines, too_large
+from .base import ReadOptions, RecordReader, Records, column_key
+from .text_stream import read_lines, too_large
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
-ROWS_AT_ONCE = 256
 
 
-def read_csv(path: Path, known: Collection[str], limit: int) -> Records:
-    """The header is the line, and the separator the one, that gives the most `known` column names."""
+class CsvReader(RecordReader):
+    """Tables with a header, separated by commas, tabs, semicolons or bars."""
+
+    title = "CSV"
+    suffixes = (".csv", ".tsv")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _rows(path, options.known_columns, options.max_characters)
+
+
+def _rows(path: Path, known: Collection[str], limit: int) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
     top = list(islice(read_lines(path, limit), _TITLE_LINES))
     if not any(map(str.strip, top)):
@@ -48,6 +55,8 @@ def read_csv(path: Path, known: Collection[str], limit: int) -> Records:
 
 
 def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[int, str]:
+    """Returns the header's line, from 0, and the separator: the pair that gives the most `known` column names."""
+
     def matches(choice: tuple[int, str]) -> int:
         cells = next(csv.reader([lines[choice[0]][:10_000]], delimiter=choice[1], skipinitialspace=True), [])
         return len({column_key(cell) for cell in cells}.intersection(known))
@@ -63,16 +72,3 @@ def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[
         f"{path}: no header names any of the columns {', '.join(sorted(known))}. It starts with {lines[first]!r:.200}. "
         "Add a header, or give its names in data.columns, as in {image: photo, text: alt}."
     )
-
-
-def read_parquet(path: Path) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            rows = (row for batch in file.iter_batches(ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield f"row {number}", row
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{path} cannot be read as Parquet: {error}") from error

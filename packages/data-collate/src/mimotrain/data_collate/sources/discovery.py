@@ -1,28 +1,17 @@
-"""Finds a source's files, and tells their formats."""
+"""Finds the data files that a path, a folder or a glob names."""
 
 import glob
 import os
 import re
 from pathlib import Path
 
-from ..modalities.files import modality_of
+from ..modalities.registry import modality_of
+from ..readers.registry import BY_SUFFIX, suffix_of
 from ..settings import DataError
-from .text import read_chunks
-
-_FORMATS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".csv", ".tsv"), "CSV"),
-    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
-    **dict.fromkeys((".tar", ".tgz"), "WebDataset"),
-    ".idx": "Megatron",
-}
-_RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*".*\b(conversations|messages|caption|text)"\s*:', re.DOTALL)
-_TABLE_START = re.compile(r'(?=.*\b(image|audio)s?\b)(?=.*\b(caption|text)\b)"?\w+"?([,;|\t] ?"?\w+"?)+$', re.I | re.M)
 
 
 def find_files(source: str) -> list[Path]:
-    """List the files of a file, folder or glob, sorted so that sample ids are the same on every machine."""
+    """Lists the files of a file, folder or glob, sorted so that sample ids are the same on every machine."""
     if not source.strip():
         raise DataError("the data path is empty. Give a file, a folder or a glob.")
     for spelling in (source, source.replace("\\", "/")):
@@ -31,8 +20,8 @@ def find_files(source: str) -> list[Path]:
             return _files_in(path)
         for file in (path, Path(f"{path}.idx")):
             if os.path.isfile(file):
-                return [_by_index(file)]
-        if files := {_by_index(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)}:
+                return [_idx_of_pair(file)]
+        if files := {_idx_of_pair(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)}:
             return sorted(files)
     # WebDataset's way to name shards. Each must exist.
     if span := re.fullmatch(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", source):
@@ -46,15 +35,8 @@ def find_files(source: str) -> list[Path]:
     )
 
 
-def format_of(path: Path) -> str:
-    """Go by the extension, except that records under another one would train as text, braces and all."""
-    found = _FORMATS.get(_suffix(path), "text")
-    start = next(read_chunks(path), "")[:4096] if found == "text" else ""
-    return "JSON" if _RECORD_START.match(start) else "CSV" if _TABLE_START.match(start) else found
-
-
-def stamp(path: str | Path) -> list[int]:
-    """Return numbers that change when a file is written, replaced or removed."""
+def file_stamp(path: str | Path) -> list[int]:
+    """Returns a file's size and modification time, which change when it is written, replaced or removed."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -62,33 +44,30 @@ def stamp(path: str | Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _suffix(path: Path) -> str:
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
-
-
-def _by_index(path: Path) -> Path:
-    """A .bin/.idx pair goes by its .idx."""
+def _idx_of_pair(path: Path) -> Path:
+    """Returns the .idx for the .bin of a Megatron pair, and any other path as it is."""
     return path.with_suffix(".idx") if path.suffix == ".bin" and path.with_suffix(".idx").is_file() else path
 
 
 def _files_in(folder: Path) -> list[Path]:
+    """Returns a folder's data files at any depth. Raises DataError unless they have one format."""
     # Unlike Path.rglob, glob leaves out hidden files, such as the ._train.json that macOS writes.
     paths = (folder / name for name in glob.iglob("**", root_dir=folder, recursive=True))
     files = sorted(
         path
         for path in paths
-        if _suffix(path) in _FORMATS and path.stem.lower() not in ("readme", "license") and path.is_file()
+        if suffix_of(path) in BY_SUFFIX and path.stem.lower() not in ("readme", "license") and path.is_file()
     )
     if not files:
-        raise DataError(f"{folder} holds no file that ends in {', '.join(sorted(_FORMATS))}.")
-    kinds = {_FORMATS[_suffix(path)]: path for path in files}
+        raise DataError(f"{folder} holds no file that ends in {', '.join(sorted(BY_SUFFIX))}.")
+    kinds = {BY_SUFFIX[suffix_of(path)].title: path for path in files}
     if len(kinds) > 1:
         (first, example), (second, other), *_ = sorted(kinds.items())
         raise DataError(
             f"{folder} holds both {first} ({example.name}) and {second} ({other.name}). "
             f"Say which files are data with a glob, such as '{folder / '*'}{example.suffix}'."
         )
-    if _suffix(files[0]) == ".txt":
+    if suffix_of(files[0]) == ".txt":
         for beside in files[0].parent.glob(f"{glob.escape(files[0].stem)}.*"):
             if modality_of(beside.name):
                 raise DataError(

@@ -1,4 +1,4 @@
-"""The seeded sample order, computed position by position so that no permutation is ever stored."""
+"""Computes the seeded sample order position by position, so that no permutation is ever stored."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,7 +12,7 @@ _ROUNDS = 8
 
 
 def sample_ids(seed: int, size: int, consumed: int, count: int) -> list[int]:
-    """Return the `count` ids that follow the first `consumed`. Each epoch holds every id below `size` once."""
+    """Returns the `count` ids that follow the first `consumed`. Each epoch holds every id below `size` once."""
     if size < 1 or consumed < 0 or count < 0:
         raise ValueError(f"size must be positive, and consumed and count not negative: got {size}, {consumed}, {count}")
     epochs, ids = np.divmod(np.arange(consumed, consumed + count, dtype=np.uint64), np.uint64(size))
@@ -28,7 +28,7 @@ def sample_ids(seed: int, size: int, consumed: int, count: int) -> list[int]:
 
 
 def shares_of(weights: Sequence[float]) -> list[Fraction]:
-    """Exact, and from the weights as they were written, so that 0.7 and 0.3 give the order that 7 and 3 do."""
+    """Returns weights as exact fractions of their sum, so that 0.7 and 0.3 give the order that 7 and 3 do."""
     exact = [Fraction(str(weight)) for weight in weights]
     return [weight / sum(exact) for weight in exact]
 
@@ -36,7 +36,7 @@ def shares_of(weights: Sequence[float]) -> list[Fraction]:
 def blended_ids(
     seed: int, sources: Sequence[range], shares: Sequence[Fraction], consumed: int, count: int
 ) -> list[int]:
-    """Like `sample_ids`, for sources that take turns at even intervals. Each goes through epochs of its own."""
+    """Returns ids as `sample_ids` does, from sources that alternate evenly. Each goes through epochs of its own."""
     ids = [0] * count
     places, left = list(range(count)), Fraction(1)
     for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
@@ -55,6 +55,7 @@ def blended_ids(
 
 
 def _feistel(values: Words, keys: Words, half_bits: int) -> Words:
+    """Permutes the numbers of `2 * half_bits` bits with a Feistel network, keyed for each value."""
     shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
     left, right = values >> shift, values & mask
     for _ in range(_ROUNDS):

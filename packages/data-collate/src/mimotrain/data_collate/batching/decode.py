@@ -4,45 +4,29 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ..sample import MediaItem, Samples
-from ..settings import DataSettings
-from .audio import read_audio
-from .encoder import MediaEncoder
-from .image import read_image
+from ..modalities.files import MediaItem
+from ..modalities.registry import MODALITIES
+from ..sample import SampleSource, decode_failure
 
 type EncoderInputs = dict[str, dict[str, Tensor]]
-
-_BLANK_SIZE = (32, 32)
-
-
-def read_item(item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> Any:
-    """Return what the encoder's `prepare` takes."""
-    if encoder.modality == "audio" and encoder.sampling_rate:
-        return read_audio(item.file, encoder.sampling_rate, item.size)
-    return read_image(item.file.opened(), settings.max_image_pixels)
-
-
-def unreadable(corpus: Samples, sample_id: int, item: MediaItem, error: Exception) -> str:
-    return f"{corpus.name_of(sample_id)}: {corpus.encoders[item.encoder].modality} {item.path} cannot be read: {error}"
+"""Each encoder's input tensors by name, each [items, ...]."""
 
 
 def decode_media(
-    corpus: Samples, sample_ids: Sequence[int], encoders: Collection[str]
+    corpus: SampleSource, sample_ids: Sequence[int], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
-    """Decode all that these samples hold for the named encoders."""
+    """Decodes all that these samples hold for the named encoders. Returns what `decode_items` does."""
     items = ((i, item) for i in sample_ids for item in corpus.sample(i).media if item.encoder in encoders)
     return decode_items(corpus, items, encoders)
 
 
 def decode_items(
-    corpus: Samples, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
+    corpus: SampleSource, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
-    """Given items with their sample ids, return each encoder's stacked inputs, and a message for each failed sample.
+    """Returns each encoder's stacked inputs for these (sample id, item) pairs, and a message for each failed sample.
 
     A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
     """
@@ -51,17 +35,16 @@ def decode_items(
     failed: dict[int, str] = {}
     for sample_id, item in items:
         encoder = corpus.encoders[item.encoder]
-        rate = encoder.sampling_rate if encoder.modality == "audio" else None
+        modality = MODALITIES[encoder.modality]
         try:
             # Encoders that share a file come one after another.
-            if last[0] != (wanted := (item.file, rate)):
-                last = wanted, read_item(item, encoder, corpus.settings)
+            if last[0] != (wanted := (item.file, encoder.modality, encoder.sampling_rate)):
+                last = wanted, modality.decode(item, encoder, corpus.settings)
             tensors = encoder.prepare(last[1])
         except Exception as error:  # Decoders raise many types for a damaged file.
-            failed.setdefault(sample_id, unreadable(corpus, sample_id, item, error))
+            failed.setdefault(sample_id, decode_failure(corpus, sample_id, item, error))
             # If the fault is in `prepare` and not in the file, it is raised here.
-            blank = np.zeros(item.size, dtype=np.float32) if rate else Image.new("RGB", _BLANK_SIZE, "white")
-            tensors = encoder.prepare(blank)
+            tensors = encoder.prepare(modality.blank(item))
         prepared[item.encoder].append(tensors)
     return {name: _stack(tensors) for name, tensors in prepared.items()}, failed
 
@@ -76,7 +59,7 @@ class LazyInputs(Mapping[str, Tensor]):
     Failures are blank here too. The rank that runs the encoder reports them.
     """
 
-    def __init__(self, corpus: Samples, sample_ids: Sequence[int], encoder: str) -> None:
+    def __init__(self, corpus: SampleSource, sample_ids: Sequence[int], encoder: str) -> None:
         self._corpus = corpus
         self._sample_ids = sample_ids
         self._encoder = encoder

@@ -1,4 +1,4 @@
-"""Reads a text file piece by piece, however it was saved."""
+"""Turns the bytes of any text format into text, piece by piece."""
 
 import gzip
 import io
@@ -16,7 +16,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a BOM, gzipped or not. Every line ends in a line feed."""
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a BOM, gzipped or not. Every line ends in a line feed."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
             encoding = json.detect_encoding(file.read(4))
@@ -35,7 +35,7 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path, limit: int) -> Iterator[str]:
-    """Yield lines without their ends. One that is over `limit` is cut, but stays over it."""
+    """Yields lines without their ends. One that is over `limit` is cut, but stays over it."""
     rest = ""
     for chunk in read_chunks(path):
         # Not splitlines(), which also breaks at separators that JSON allows inside strings.
@@ -48,10 +48,12 @@ def read_lines(path: Path, limit: int) -> Iterator[str]:
 
 
 def too_large(limit: int) -> str:
+    """Returns the cause to give for a record of more than `limit` characters."""
     return f"it has more than data.max_record_characters ({limit:,}). Split it, or raise the limit."
 
 
 def _check(chunk: str, path: Path, line: int) -> None:
+    """Raises DataError if a chunk, which starts at `line`, is binary or not UTF-8."""
     undecoded = None if chunk.isascii() else _UNDECODED.search(chunk)
     # Scraped text holds a stray NUL now and then; binary files are full of them.
     if chunk.count("\0") > (0 if undecoded else 1 + len(chunk) // 100):

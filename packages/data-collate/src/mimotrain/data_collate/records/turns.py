@@ -1,38 +1,46 @@
-"""Checks a conversation, in LLaVA's form or as `messages`, and gives its turns and media files."""
+"""Checks a list of messages, and makes a conversation of it. Every form that gives a conversation ends here."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from ..modalities.encoder import ITEM_NAMES, MARKERS, Modality
-from ..modalities.files import MediaFile, MediaFinder
-from ..readers.json_records import parse_json
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MARKERS, MODALITIES
+from ..readers.text_stream import too_large
 from ..settings import DataError
+from .base import Conversation, Turn
+from .media_finder import MediaFinder
+from .record import Record, as_text, from_json
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 _TURN_FORM = '{"from": "human" or "gpt", "value": TEXT} or {"role": "user" or "assistant", "content": TEXT}'
-_PART_TYPES: dict[str, Modality] = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
+_PART_TYPES = {kind: name for name, modality in MODALITIES.items() for kind in modality.part_types}
 
-type _Inline = dict[Modality, list[object]]
+type _PartFiles = dict[ModalityName, list[object]]
 """What each typed part names as its file, or None."""
 
 
-class Turn(NamedTuple):
-    role: str
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    turns: tuple[Turn, ...]
-    files: dict[Modality, tuple[MediaFile, ...]]
-    """For each modality that the model takes, one file for each marker in the user's turns, in order."""
+def conversation_of(record: Record, messages: object) -> Conversation:
+    """Returns the conversation of these messages, with the record's media and system prompt."""
+    options = record.options
+    conversation = parse_conversation(messages, record.media, record.finder, options.modalities)
+    # An `image` that is null says that the record has none.
+    has_media_key = any(record.values.keys() & options.keys[modality] for modality in MODALITIES)
+    if not any(conversation.files.values()) and not has_media_key:
+        record.refuse_stray_media(messages, exempt=["id"])
+    if isinstance(system := record.values.get("system"), str) and system and conversation.turns[0].role != "system":
+        turns = (Turn("system", as_text(system, "its 'system'")), *conversation.turns)
+        conversation = Conversation(turns, conversation.files)
+    if sum(len(turn.text) for turn in conversation.turns) > options.max_characters:
+        raise DataError(too_large(options.max_characters))
+    return conversation
 
 
 def parse_conversation(
-    messages: object, named: Mapping[Modality, Sequence[object]], finder: MediaFinder, modalities: Collection[Modality]
+    messages: object,
+    named: Mapping[ModalityName, Sequence[object]],
+    finder: MediaFinder,
+    modalities: Collection[ModalityName],
 ) -> Conversation:
-    """Raise DataError with the cause if the record is unusable; the caller knows its name."""
+    """Returns the conversation of these messages and the `named` files. Raises DataError if it is unusable."""
     if isinstance(messages := from_json(messages), DataError):
         raise DataError(f"its conversation is {messages}")
     # `datasets` saves a Sequence of mappings as a mapping of lists.
@@ -41,36 +49,18 @@ def parse_conversation(
         messages = [dict(zip(messages, row, strict=True)) for row in zip(*columns, strict=True)]
     if not isinstance(messages, list) or not messages:
         raise DataError(f"its conversation is {messages!r:.80}, not a list of {_TURN_FORM}.")
-    inline: _Inline = {modality: [] for modality in MARKERS}
-    turns = [_turn(turn, number, inline) for number, turn in enumerate(messages, start=1)]
+    part_files: _PartFiles = {modality: [] for modality in MARKERS}
+    turns = [_turn(turn, number, part_files) for number, turn in enumerate(messages, start=1)]
     files = {}
     # Backwards, because each modality's missing markers go in front, and images come first.
     for modality in reversed(MARKERS):
-        names = _merged(inline[modality], named[modality])
+        names = _merged(part_files[modality], named[modality])
         if modality in modalities:
             turns = _with_markers(turns, len(names), modality)
             files[modality] = tuple(finder.find(name, modality) for name in names)
-        elif names or inline[modality]:
-            raise DataError(f"it has {ITEM_NAMES[modality]}, but the model has no {modality} encoder.")
+        elif names or part_files[modality]:
+            raise DataError(f"it has {MODALITIES[modality].noun}, but the model has no {modality} encoder.")
     return Conversation(tuple(turns), files)
-
-
-def from_json(value: object) -> object:
-    """A table's cell holds a list or a mapping as JSON text."""
-    return parse_json(value) if isinstance(value, str) and value.startswith(("[", "{")) else value
-
-
-def as_text(value: object, what: str) -> str:
-    # Class labels are often saved as numbers. Only a whole number has one spelling.
-    if type(value) is int:
-        return str(value)
-    if not isinstance(value, str):
-        raise DataError(f"{what} is {value!r:.80}, not a string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f"{what} holds {value[error.start]!r}, which is half of a character.") from error
-    return value
 
 
 def _fields(value: object, what: str) -> dict[str, object]:
@@ -79,7 +69,7 @@ def _fields(value: object, what: str) -> dict[str, object]:
     return {str(key).strip().lower(): field for key, field in fields.items()}
 
 
-def _turn(value: object, number: int, inline: _Inline) -> Turn:
+def _turn(value: object, number: int, part_files: _PartFiles) -> Turn:
     fields = _fields(value, f"turn {number}")
     speaker = fields.get("from") or fields.get("role")
     if speaker is None or not ("value" in fields or "content" in fields):
@@ -92,11 +82,12 @@ def _turn(value: object, number: int, inline: _Inline) -> Turn:
         raise DataError(f"turn {number} has weight 0, but every answer is a target. Remove the weight or the turn.")
     content = fields.get("content") if fields.get("value") is None else fields["value"]
     if isinstance(content, list):
-        content = "".join(_part(part, f"turn {number}", role, inline) for part in content)
+        content = "".join(_part(part, f"turn {number}", role, part_files) for part in content)
     return Turn(role, as_text(content, f"the value of turn {number}"))
 
 
-def _part(value: object, turn: str, role: str, inline: _Inline) -> str:
+def _part(value: object, turn: str, role: str, part_files: _PartFiles) -> str:
+    """Returns a typed part as text, and notes a media part's file in `part_files`."""
     fields = _fields(value, f"a part of {turn}")
     kind = str(fields.get("type")).strip().lower()
     if kind == "text":
@@ -104,21 +95,22 @@ def _part(value: object, turn: str, role: str, inline: _Inline) -> str:
     if (modality := _PART_TYPES.get(kind)) is None:
         raise DataError(f"{turn} has a part of type {fields.get('type')!r:.80}, which is not text, image or audio.")
     if role != "user":
-        raise DataError(f"{turn} has {ITEM_NAMES[modality]}, but only the user's turns can.")
-    inline[modality].append(fields.get(kind) or fields.get("path") or fields.get("url"))
+        raise DataError(f"{turn} has {MODALITIES[modality].noun}, but only the user's turns can.")
+    part_files[modality].append(fields.get(kind) or fields.get("path") or fields.get("url"))
     # As LLaVA's records and templates write it.
     return MARKERS[modality] + "\n"
 
 
-def _merged(inline: list[object], named: Sequence[object]) -> Sequence[object]:
-    """A part that names no file takes the record's next one."""
-    if not any(inline) or inline == named:
+def _merged(part_files: list[object], named: Sequence[object]) -> Sequence[object]:
+    """Returns the files in the order of the turns. A part that names no file takes the record's next one."""
+    if not any(part_files) or part_files == named:
         return named
     rest = iter(named)
-    return [*filter(None, (file or next(rest, None) for file in inline)), *rest]
+    return [*filter(None, (file or next(rest, None) for file in part_files)), *rest]
 
 
-def _with_markers(turns: list[Turn], files: int, modality: Modality) -> list[Turn]:
+def _with_markers(turns: list[Turn], files: int, modality: ModalityName) -> list[Turn]:
+    """Returns turns with a marker for each file. Where there are none, they go before the first question."""
     marker = MARKERS[modality]
     asked = [number for number, turn in enumerate(turns) if turn.role == "user"]
     markers = sum(turns[number].text.count(marker) for number in asked)

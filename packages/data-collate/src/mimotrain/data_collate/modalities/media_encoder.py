@@ -1,4 +1,4 @@
-"""What the data needs to know about the model's encoders."""
+"""Describes an encoder of the model to the data pipeline."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
-type Modality = Literal["image", "audio"]
-
-MARKERS: dict[Modality, str] = {"image": "<image>", "audio": "<audio>"}
-ITEM_NAMES: dict[Modality, str] = {"image": "an image", "audio": "an audio clip"}
+type ModalityName = Literal["image", "audio"]
 
 
 @dataclass(frozen=True)
 class MediaEncoder:
-    """One encoder's needs. Where two share a modality, a marker expands to each one's placeholders in turn."""
+    """Says how many placeholders an item takes for one encoder, and how its input tensors are made.
 
-    modality: Modality
+    Where two encoders share a modality, a marker expands to each one's placeholders in turn.
+    """
+
+    modality: ModalityName
 
     count: Callable[[int], int]
     """Gives an item's number of placeholders from its size: a clip's samples at `sampling_rate`, or 0 for an image."""

@@ -1,0 +1,1 @@
+"""Resolves what the user named as a source into data files, each with its reader and `preprocess` function."""
