@@ -8,7 +8,7 @@ from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT)]
-importlib.import_module("conftest")  # It names the modules that ranks need not import again.
+importlib.import_module("conftest").preload_for_ranks()
 
 
 def quiet_ranks() -> TextIO:
