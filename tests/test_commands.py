@@ -5,34 +5,16 @@ import os
 import random
 import re
 import shlex
-import socket
 import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import TOLERANCE, make_job, metric, train
+from commands import Command, finish, run, torchrun
+from harness import TOLERANCE, make_job, metric, reference, train
 
 from mimotrain.pretrain import load_config
 from mimotrain.pretrain.data.builtin import resolve_source
-
-MIMOTRAIN = [sys.executable, "-m", "mimotrain.pretrain"]
-
-
-def run(*arguments, cwd, command=MIMOTRAIN):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(
-        [*command, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
-    )
-
-
-def torchrun(*options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    return [sys.executable, "-m", "torch.distributed.run", *address, *options, "-m", "mimotrain.pretrain"]
 
 
 def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
@@ -41,8 +23,8 @@ def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("tools/uv run mimotrain")]
     # The promise covers ten steps, and ranks that share two cores are slow.
     commands = [[*words, "train.exit_interval=10"] if {"train", "--nproc"} <= {*words} else words for words in commands]
-    results = [run(*arguments, cwd=tmp_path) for arguments in commands]
-    assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * len(commands)
+    results = [run(*arguments, cwd=tmp_path, cold=True) for arguments in commands]
+    assert [result.stderr for result in results] == [""] * len(commands)
     assert metric(tmp_path / "runs/digits", "valid_accuracy")[-1] >= 0.9
     assert "accuracy" in results[0].stdout and "answer" in results[0].stdout
     assert {"config.yaml", "metrics.jsonl", "tensorboard"} <= set(os.listdir(tmp_path / "runs/digits"))
@@ -75,29 +57,44 @@ def test_the_text_recipe_learns(tmp_path):
 def test_two_ranks_give_one_rank_s_losses(tmp_path, launcher):
     job = make_job(tmp_path)
     if launcher == "nproc":
-        result = run("train", job, "--nproc", 2, cwd=tmp_path)
+        result = run("train", job, "--nproc", 2, cwd=tmp_path, cold=True)
     else:
-        result = run("train", job, cwd=tmp_path, command=torchrun("--nproc-per-node=2"))
-    assert (result.returncode, result.stderr) == (0, "")
+        with torchrun() as program:
+            result = run("train", job, cwd=tmp_path, program=program("--nproc-per-node=2"), cold=True)
+    assert result.stderr == ""
     assert result.stdout.count("step 4/4") == 1
-    assert metric(tmp_path / "run", "loss") == pytest.approx([step.loss for step in train(job).steps], rel=TOLERANCE)
+    assert metric(tmp_path / "run", "loss") == pytest.approx([s.loss for s in reference(job).steps], rel=TOLERANCE)
 
 
 def test_two_launchers_form_one_job_and_save_one_checkpoint(tmp_path):
-    job, launcher = make_job(tmp_path), torchrun("--nnodes=2", "--nproc-per-node=1")
+    job = make_job(tmp_path)
     layout = ["parallel.data_parallel=distributed_optimizer", "train.exit_interval=2"]
 
     def node(number):
         # Nothing but the config's own paths is shared.
         (home := tmp_path / f"node-{number}").mkdir()
-        command = ["env", f"XDG_CACHE_HOME={home}", f"TMPDIR={home}", *launcher[:3], f"--node-rank={number}"]
-        return run("train", job, *layout, cwd=home, command=[*command, *launcher[3:]])
+        launcher = program("--nnodes=2", "--nproc-per-node=1", f"--node-rank={number}")
+        own = dict.fromkeys(("XDG_CACHE_HOME", "TMPDIR"), str(home))
+        return Command("train", job, *layout, cwd=home, program=launcher, environment=own)
 
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(node, range(2)))
-    assert [(result.returncode, result.stdout.count("step 2/4")) for result in results] == [(0, 1), (0, 0)]
+    with torchrun() as program, node(0) as first, node(1) as second:
+        finish(first, second)
+    assert [launcher.stdout.count("step 2/4") for launcher in (first, second)] == [1, 0]
     assert [step.step for step in train(job, output="run").steps] == [3, 4]
-    assert metric(tmp_path / "run", "loss") == pytest.approx([step.loss for step in train(job).steps], rel=TOLERANCE)
+    assert metric(tmp_path / "run", "loss") == pytest.approx([s.loss for s in reference(job).steps], rel=TOLERANCE)
+
+
+def test_a_launcher_that_fails_ends_the_wait_for_the_other_and_is_heard(tmp_path):
+    def node(number, *options):
+        return Command(cwd=tmp_path, program=program("--nnodes=2", f"--node-rank={number}", *options))
+
+    with (
+        torchrun() as program,
+        node(0) as first,
+        node(1, "--nproc-per-node=several") as second,
+        pytest.raises(AssertionError, match=r"(?s)status: None.*status: 1.*ValueError.*several"),
+    ):
+        finish(first, second)
 
 
 def test_the_slurm_script_starts_torchrun_with_a_deadline(tmp_path):
@@ -109,7 +106,7 @@ def test_the_slurm_script_starts_torchrun_with_a_deadline(tmp_path):
     job = {"NODELIST": "first,second", "NUM_NODES": 2, "ID": 7, "END_TIME": int(time.time()) + 3650}
     slurm = ["env", f"PATH={tmp_path}:{os.defpath}", *(f"SLURM_JOB_{key}={value}" for key, value in job.items())]
     script = Path(__file__).parent.parent / "tools/train.sbatch"
-    words = run("digits", "output_dir=my run", cwd=tmp_path, command=[*slurm, "bash", script]).stdout.splitlines()
+    words = subprocess.check_output([*slurm, "bash", script, "digits", "output_dir=my run"], text=True).splitlines()
     launch = parse_args(words[words.index("torchrun") + 1 :])
     assert (launch.nnodes, launch.rdzv_endpoint) == ("2", "first:20007")
     _, recipe, *overrides = launch.training_script_args
@@ -126,6 +123,5 @@ def test_an_encoder_that_gets_no_media_is_pointed_out(tmp_path):
 def test_a_mistake_in_the_data_is_one_message(tmp_path):
     job = make_job(tmp_path)
     (tmp_path / "train-1-0.png").unlink()
-    result = run("train", job, "--nproc", 2, cwd=tmp_path)
-    assert result.returncode == 2
+    result = run("train", job, "--nproc", 2, cwd=tmp_path, status=2)
     assert result.stderr.count("train-1-0.png") == 1 and "Traceback" not in result.stderr

@@ -1,20 +1,19 @@
 """Bad values, full disks, signals and lost ranks."""
 
+import contextlib
 import math
 import os
 import pickle
 import resource
 import signal
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from commands import Command, finish, torchrun
 from crashing import crash_test
 from harness import assert_identical, configured, make_job, metric, parallel, reference, train
-from test_commands import MIMOTRAIN, torchrun
 
 from mimotrain.data_collate import DataError
 from mimotrain.pgroups.testing import run_ranks
@@ -107,7 +106,7 @@ def test_a_bad_held_out_image_does_not_cost_the_training(tmp_path):
     assert saved(tmp_path / "run") == ["step-0000004"]
 
 
-class Command:
+class Payload:
     def __init__(self, command):
         self.command = command
 
@@ -119,7 +118,7 @@ def test_loading_runs_no_code_from_the_files(job, tmp_path):
     train(job, "train.exit_interval=1", output=tmp_path)
     folder = tmp_path / "checkpoints/step-0000001"
     manifest = Manifest.read(folder)
-    (folder / ".metadata").write_bytes(pickle.dumps(Command(f"touch {tmp_path}/ran")))
+    (folder / ".metadata").write_bytes(pickle.dumps(Payload(f"touch {tmp_path}/ran")))
     manifest.files[".metadata"] = StoredFile.of(folder / ".metadata")
     manifest.write(folder)
     with pytest.raises(ConfigError, match="which no checkpoint needs"):
@@ -148,59 +147,41 @@ def test_a_time_limit_saves_and_stops(job, tmp_path):
     assert saved(tmp_path) == ["step-0000001"]
 
 
-@pytest.fixture
-def started(job, tmp_path):
-    """Starts the command, and returns once it has taken a few steps."""
-    processes = []
-
-    def start(*arguments, command=MIMOTRAIN):
-        process = subprocess.Popen(
-            [*command, "train", job, f"output_dir={tmp_path}", *arguments],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        processes.append(process)
-        assert any(line.startswith("step 3/") for line in process.stdout), process.stderr.read()
-        return process
-
-    yield start
-    for process in processes:
-        process.kill()
+@contextlib.contextmanager
+def started(job, output, *arguments, **options):
+    """Starts the command, and yields it once it has taken a few steps."""
+    with Command("train", job, f"output_dir={output}", *arguments, cwd=output, **options) as command:
+        command.wait_for("step 3/")
+        yield command
 
 
-def ranks_of(process):
-    children = [
-        int(pid) for path in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in path.read_text().split()
-    ]
-    return sorted(children)
-
-
-def test_ctrl_c_saves_and_stops_while_a_second_run_is_kept_out(job, started, tmp_path):
-    process = started("train.train_iters=100000", "data.num_workers=1", "train.log_interval=3", "--nproc", "2")
-    with pytest.raises(ConfigError, match="another run is writing"):
-        train(job, output=tmp_path)
-    os.killpg(process.pid, signal.SIGINT)
-    output, errors = process.communicate(timeout=120)
-    assert process.returncode == 0 and "Stopped by SIGINT" in output and "Traceback" not in errors
+def test_ctrl_c_saves_and_stops_while_a_second_run_is_kept_out(job, tmp_path):
+    arguments = "train.train_iters=100000", "data.num_workers=1", "train.log_interval=3", "--nproc", 2
+    with started(job, tmp_path, *arguments) as command:
+        with pytest.raises(ConfigError, match="another run is writing"):
+            train(job, output=tmp_path)
+        os.killpg(command.process.pid, signal.SIGINT)
+        finish(command)
+    assert "Stopped by SIGINT" in command.stdout and "Traceback" not in command.stderr
     assert saved(tmp_path) == [f"step-{metric(tmp_path, 'step')[-1]:07d}"]
 
 
-def test_a_killed_rank_ends_the_job_and_is_named(started):
-    process = started("train.train_iters=100000", "--nproc", "2")
-    os.kill(ranks_of(process)[1], signal.SIGKILL)
-    _, errors = process.communicate(timeout=120)
-    assert process.returncode == 1 and errors.splitlines()[-1].startswith("error: rank 1 was killed by SIGKILL")
+def test_a_killed_rank_ends_the_job_and_is_named(job, tmp_path):
+    with started(job, tmp_path, "train.train_iters=100000", "--nproc", 2) as command:
+        os.kill(command.ranks()[1], signal.SIGKILL)
+        finish(command, status=1)
+    assert command.stderr.splitlines()[-1].startswith("error: rank 1 was killed by SIGKILL")
 
 
-def test_torchrun_restarts_a_job_that_lost_a_rank(job, started, tmp_path):
-    command = torchrun("--nproc-per-node=2", "--max-restarts=1")
-    process = started("train.train_iters=10", "checkpoint.save_interval=2", command=command)
-    os.kill(ranks_of(process)[1], signal.SIGKILL)
-    output, errors = process.communicate(timeout=300)
-    assert process.returncode == 0 and "resumed after step" in output, errors
+def test_torchrun_restarts_a_job_that_lost_a_rank(job, tmp_path):
+    arguments = "train.train_iters=10", "checkpoint.save_interval=2"
+    with (
+        torchrun() as program,
+        started(job, tmp_path, *arguments, program=program("--nproc-per-node=2", "--max-restarts=1")) as command,
+    ):
+        os.kill(command.ranks()[1], signal.SIGKILL)
+        finish(command)
+    assert "resumed after step" in command.stdout
     expected = [step.loss for step in reference(job, "train.train_iters=10").steps]
     assert metric(tmp_path, "loss") == pytest.approx(expected, rel=1e-4)
 
