@@ -1,8 +1,9 @@
 """Tiny runs on real ranks, and ways to compare them."""
 
-import functools
+import hashlib
 import json
 import math
+import os
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from filelock import FileLock
 from PIL import Image
 
 from mimotrain.pgroups.testing import run_ranks
@@ -159,11 +161,13 @@ def configured(job, overrides="", output=None):
 def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=None, backend="gloo"):
     config = configured(job, overrides, output)
     timeout = 300 if config.performance.compile else 120
-    return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend, timeout=timeout))
+    # torch keeps compiled code, and the device meshes of the FSDPs, for as long as the process lives.
+    reuse = backend == "gloo" and not (config.performance.compile or config.parallel.uses_fsdp)
+    return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend, timeout=timeout, reuse=reuse))
 
 
 def deviations(actual, expected):
-    """How far, relatively, each loss, norm and raw gradient is from the reference's."""
+    """How far, relatively, each loss, norm, gradient and final weight is from the reference's."""
     found = {}
 
     def note(name, difference, scale):
@@ -178,12 +182,23 @@ def deviations(actual, expected):
     for ours, theirs in zip(actual.evaluations, expected.evaluations, strict=True):
         assert (ours.valid_accuracy, ours.examples) == (theirs.valid_accuracy, theirs.examples)
         note(f"valid_loss at step {ours.step}", ours.valid_loss - theirs.valid_loss, theirs.valid_loss)
+    peaks, undetermined = {}, {}
     for step, ours, theirs in zip(actual.steps, actual.grads, expected.grads, strict=True):
         assert ours.keys() == theirs.keys()
         # Some gradients, such as a key bias's, are zero but for rounding.
         floor = 1e-2 * max((float(grad.norm()) for grad in theirs.values()), default=0)
         for name, grad in theirs.items():
-            note(f"gradient of {name} at step {step.step}", (ours[name] - grad).norm(), max(grad.norm(), floor))
+            scale = max(grad.norm(), floor)
+            note(f"gradient of {name} at step {step.step}", (ours[name] - grad).norm(), scale)
+            # Adam divides each element by its own past size, so one that has held only rounding errors moves as far as
+            # any other, in a direction that they decide. Those are the elements below the error that is allowed here.
+            peak = peaks[name] = torch.maximum(grad.abs(), ours[name].abs()).clamp(min=peaks.get(name, 0))
+            noise = (peak > 0) & (peak < TOLERANCE * scale / math.sqrt(grad.numel()))
+            undetermined[name] = noise | undetermined.get(name, False)
+    assert actual.weights.keys() == expected.weights.keys()
+    for name, weight in expected.weights.items():
+        difference = (actual.weights[name] - weight).masked_fill(undetermined.get(name, torch.tensor(False)), 0)
+        note(f"final {name}", difference.norm(), weight.norm())
     return found
 
 
@@ -205,15 +220,26 @@ def metric(folder, key):
 
 
 def assert_same(actual, expected):
-    """The promise."""
+    """Asserts the promise: losses, norms, gradients and final weights are within TOLERANCE of the reference's."""
     beyond = {name: value for name, value in deviations(actual, expected).items() if value > TOLERANCE}
     assert not beyond, list(beyond.items())[:5]
 
 
-@functools.cache
-def reference(job, overrides=""):
-    """One process's outcome, with other micro-batches than the layouts use."""
-    return train(job, f"{overrides} batch.micro_batch_size=4")
+def reference(job, overrides="", micro_batch_size=4):
+    """One process's outcome, by default with other micro-batches than the layouts use.
+
+    A test session trains it once for all its workers, and for all jobs with the same files and settings.
+    """
+    overrides = f"{overrides} batch.micro_batch_size={micro_batch_size}"
+    if not (cache := os.environ.get("MIMOTRAIN_TEST_CACHE")):
+        return train(job, overrides)
+    settings = configured(job, overrides).model_dump_json(exclude={"output_dir"}).replace(str(job.parent), "")
+    files = {path.name: path.read_bytes() for path in sorted(job.parent.iterdir()) if path.is_file() and path != job}
+    stored = Path(cache, f"reference-{hashlib.sha256(repr((settings, files)).encode()).hexdigest()}")
+    with FileLock(f"{stored}.lock"):
+        if not stored.exists():
+            torch.save(train(job, overrides), stored)
+    return torch.load(stored, weights_only=False)
 
 
 SHORT = {

@@ -2,7 +2,7 @@
 
 import pytest
 import torch.distributed as dist
-from harness import assert_same, configured, long, make_job, merged, train, train_on_rank
+from harness import assert_same, configured, long, make_job, merged, reference, train_on_rank
 from megatron.core.hyper_comm_grid import HyperCommGrid
 from megatron.core.process_groups_config import ProcessGroupCollection
 
@@ -35,7 +35,7 @@ def train_with(config, members):
 def test_a_grid_that_no_order_gives(tmp_path, axis, wrapper):
     job, overrides = make_job(tmp_path), "batch.global_batch_size=6 train.train_iters=2"
     config = configured(job, f"{overrides} parallel.data_parallel={wrapper}")
-    assert_same(merged(run_ranks(train_with, 6, config, {axis: PAIRS, "dp": TRIPLES})), train(job, overrides))
+    assert_same(merged(run_ranks(train_with, 6, config, {axis: PAIRS, "dp": TRIPLES})), reference(job, overrides, 1))
 
 
 def test_optimizer_instances_follow_the_given_ranks(tmp_path):
@@ -43,7 +43,7 @@ def test_optimizer_instances_follow_the_given_ranks(tmp_path):
     instances = "parallel.data_parallel=distributed_optimizer parallel.num_distributed_optimizer_instances=2"
     members = {"cp": [[0, 3], [1, 4], [2, 5]], "dp": [[0, 1, 2], [3, 4, 5]]}
     outcomes = run_ranks(train_with, 6, configured(job, f"{overrides} {instances}"), members)
-    assert_same(merged(outcomes), train(job, overrides))
+    assert_same(merged(outcomes), reference(job, overrides, 1))
 
 
 def train_on_megatron_s_grid(config):
@@ -54,7 +54,7 @@ def train_on_megatron_s_grid(config):
 def test_groups_from_a_hyper_comm_grid(tmp_path):
     job = make_job(tmp_path)
     config = configured(job, "parallel.language.sequence_parallel=true")
-    assert_same(merged(run_ranks(train_on_megatron_s_grid, 4, config)), train(job))
+    assert_same(merged(run_ranks(train_on_megatron_s_grid, 4, config)), reference(job))
 
 
 HALVES, STRIDED, ALL = [[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1, 2, 3]]

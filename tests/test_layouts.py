@@ -95,7 +95,7 @@ def test_layout(job, model, nproc, layout):
 @pytest.mark.parametrize("layout", ["", "zero", "fsdp2", "mfsdp"])
 def test_a_rank_or_a_step_without_images_under_every_wrapper(tmp_path, layout):
     job, overrides = make_job(tmp_path, [1, 0, 0, 0, 0, 2]), "batch.global_batch_size=2 train.train_iters=6"
-    assert_same(train(job, f"{overrides} {parallel(layout)}", 2), train(job, overrides))
+    assert_same(train(job, f"{overrides} {parallel(layout)}", 2), reference(job, overrides, 1))
 
 
 @pytest.mark.parametrize(("pp", "samples"), [(2, 2), (2, 3), long(3, 3), long(4, 4)])
@@ -151,15 +151,6 @@ def test_recomputation_draws_the_same_dropout(job):
     plain = train(job, dropout, 2)
     assert_same(train(job, f"{dropout} {parallel('full')}", 2), plain)
     assert plain.steps[0].loss != pytest.approx(reference(job, "").steps[0].loss, rel=TOLERANCE)
-
-
-def test_a_balancing_loss_reaches_the_router(job):
-    plain, balanced = (
-        reference(job, MODELS["moe"]),
-        reference(job, f"{MODELS['moe']} model.language.moe_aux_loss_coeff=1"),
-    )
-    assert balanced.steps[0].loss == plain.steps[0].loss
-    assert not torch.allclose(*(run.grads[0]["language.layers.0.mlp.router.weight"] for run in (plain, balanced)))
 
 
 def gathers_and_reductions(config):

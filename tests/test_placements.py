@@ -54,7 +54,7 @@ def test_an_image_on_one_rank_and_audio_on_the_other_or_nothing_at_all(tmp_path,
         make_job(tmp_path, [1, 0, 0, 0], clips=[0, 1, 0, 0]),
         "batch.global_batch_size=2 train.train_iters=8",
     )
-    expected = train(job, overrides)
+    expected = reference(job, overrides, 1)
     assert {(0, 1), (2, 3)} <= {tuple(sorted(step.sample_ids)) for step in expected.steps}
     assert_same(train(job, f"{overrides} {parallel(layout)}", nproc), expected)
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, configured, make_job, train
+from harness import assert_same, configured, make_job, reference, train
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import Hook, Progress, default_forward_step, get_batch, masked_loss, pretrain
@@ -117,7 +117,7 @@ def test_a_step_applies_the_rate_for_the_samples_before_it(tmp_path):
 @pytest.mark.parametrize("frozen", ["language", "encoders.image", "encoders.image.projector"])
 def test_frozen_modules_stay_as_they_are(tmp_path, frozen):
     job = make_job(tmp_path)
-    initial, trained = train(job, "optimizer.lr=0").weights, train(job, f"model.{frozen}.frozen=true").weights
+    initial, trained = reference(job, "optimizer.lr=0").weights, train(job, f"model.{frozen}.frozen=true").weights
     for name, weight in trained.items():
         owner = "language" if name.startswith("language") else "encoders.image" + ".projector" * (".projector" in name)
         assert torch.equal(weight, initial[name]) == (owner == frozen), name

@@ -108,5 +108,5 @@ def test_planted_mistakes_are_found_by_their_lines(job):
     source = inspect.getsource(inspect.getmodule(with_mistakes)).splitlines()
     for kind, findings in [("mix", mixes), ("sync", syncs)]:
         places = {finding.split(" at ")[1].split()[0] for finding in findings}
-        planted = {f"tests/test_shadow_device.py:{n}" for n, line in enumerate(source, 1) if line.endswith(f"# {kind}")}
-        assert planted and {place for place in places if place.startswith("tests/")} == planted
+        planted = {n for n, line in enumerate(source, 1) if line.endswith(f"# {kind}")}
+        assert planted and {int(place.split(":")[1]) for place in places if "test_shadow_device" in place} == planted
