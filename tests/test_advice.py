@@ -69,13 +69,20 @@ def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
     given = ["parallel.encoders.image={placement: separate, dp: 5}", "batch.global_batch_size=1024"]
     found = suggested(capsys, "llava-stage2", *given, "--nproc", nproc, "--gpu", "a100-40gb")
     assert len(found) == 5
-    assert [each["step_s"] for each in found] == sorted(each["step_s"] for each in found)
+    # The rule of thumb: 6 FLOPs for each parameter and token. Good runs reach a third to a half of an A100's peak.
+    at_peak_s = 6 * 6.74e9 * 1024 * 2048 / (nproc * 312e12)
+    assert 0.25 < at_peak_s / found[0]["step_s"] < 0.6
     for each in found:
         assert sum(each["bytes_per_rank"].values()) < 40e9
         grids = Plan.of(load_config("llava-stage2", [*given, *each["overrides"]]), nproc).rank_map.grids
         layout = each["layout"]
         assert all(getattr(grids["language"], axis) == layout[axis] for axis in ("tp", "cp", "pp", "dp", "order"))
         assert grids["image"].dp == layout["encoders"].get("image", layout)["dp"]
+        assert at_peak_s / (each["step_s"] * (1 - each["bubble"])) < 0.6
+        if layout["encoders"].get("image", {}).get("placement") != "separate":
+            # A pipeline of p stages and v chunks idles for (p - 1) / v of a micro-batch's time in each step.
+            micro_batches, idle = 1024 / (layout["dp"] * layout["micro_batch_size"]), (layout["pp"] - 1) / layout["vpp"]
+            assert each["bubble"] == pytest.approx(idle / (micro_batches + idle))
         assert layout["tp"] * layout["pp"] > 1  # 7B parameters and their gradients take 40 GB.
 
 

@@ -1,57 +1,31 @@
 """Pretrained models in, under any layout, and folders out that transformers agrees with."""
 
-import contextlib
-import io
 import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
+from commands import call
 from harness import assert_same, conversation, long, make_job, parallel, train
 from PIL import Image
+from pretrained import TEXT, answer_losses, prompted, store_llava, stored
 from safetensors.torch import load_file
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from mimotrain import pgroups
-from mimotrain.data_collate import load_tokenizer
 from mimotrain.mimo_models import BuildOptions, ModelDescription, ModelError, ModelSettings, Preprocessor, build_module
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError, load_config, pretrain
-from mimotrain.pretrain.cli import main
 from mimotrain.pretrain.terminal import printable
 
 SMOL, SIGLIP, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/siglip-base-patch16-224", "openai/whisper-tiny"
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-TEXT = {**SIZES, "num_key_value_heads": 2, "vocab_size": 263, "bos_token_id": None, "eos_token_id": 256}
-VISION = {**SIZES, "image_size": 8, "patch_size": 4}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
-
-
-def stored(model, folder, **options):
-    """Saves a model with weights in which every bias and norm matters."""
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data.add_(0.1 * torch.randn_like(parameter))
-    model.save_pretrained(folder, **options)
-    load_tokenizer("bytes").save_pretrained(folder)
-    return model.eval()
 
 
 def causal(kind, **more):
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TEXT | more))
-
-
-def command(*arguments, nproc=1):
-    """The status and output of a command, from the first rank."""
-    return run_ranks(captured, nproc, [str(argument) for argument in arguments], timeout=600)[0]
-
-
-def captured(arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        return main(arguments), output.getvalue()
 
 
 def ours(settings, name):
@@ -85,14 +59,14 @@ def their_logits(model):
 def test_a_language_family_goes_in_and_comes_out(tmp_path, kind, more, tp):
     theirs = stored(causal(kind, **more), tmp_path / "in", max_shard_size="20KB")
     torch.testing.assert_close(
-        run_ranks(our_logits, tp, str(tmp_path / "in"))[0], their_logits(theirs), atol=1e-4, rtol=0
+        run_ranks(our_logits, tp, str(tmp_path / "in"), reuse=True)[0], their_logits(theirs), atol=1e-4, rtol=0
     )
 
     job = make_job(tmp_path, [0] * 6)
     source = f"model.language.from_pretrained={tmp_path}/in tokenizer=bytes"
     overrides = f"model.encoders.image=null {source} data.seq_length=64"
     train(job, f"{overrides} optimizer.lr=0 train.train_iters=1", output="run")
-    assert command("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    assert call("export", tmp_path / "run", tmp_path / "out")[0] == 0
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(exported) is type(theirs)
     torch.testing.assert_close(their_logits(exported), their_logits(theirs), atol=1e-6, rtol=0)
@@ -102,7 +76,9 @@ def test_weights_in_a_pickle_file(tmp_path):
     theirs = stored(causal("llama"), tmp_path)
     (tmp_path / "model.safetensors").unlink()
     torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    torch.testing.assert_close(run_ranks(our_logits, 1, str(tmp_path))[0], their_logits(theirs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        run_ranks(our_logits, 1, str(tmp_path), reuse=True)[0], their_logits(theirs), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,36 +109,21 @@ def test_settings_that_the_weights_contradict_are_refused(tmp_path, overrides, m
         train(make_job(tmp_path, [0] * 6), f"model.language.from_pretrained={tmp_path}/in {overrides}")
 
 
-def their_loss(folder, records):
+def their_loss(folder, path):
     """transformers' loss per target token on conversations of one question and one answer, and its first answer."""
     model = transformers.LlavaForConditionalGeneration.from_pretrained(folder)
-    processor, losses, answers = transformers.AutoProcessor.from_pretrained(folder), [], []
-    for record in json.loads(records.read_text()):
-        question, answer = (turn["value"] for turn in record["conversations"])
-        images = [Image.open(records.parent / name) for name in record["image"]] or None
-        prompt = processor.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-        asked, whole = (
-            processor(text=text, images=images, return_tensors="pt")
-            for text in (prompt, prompt + answer + processor.tokenizer.eos_token)
-        )
-        start = asked["input_ids"].size(1)
-        with torch.no_grad():
-            losses.append(
-                F.cross_entropy(
-                    model(**whole).logits[0, start - 1 : -1], whole["input_ids"][0, start:], reduction="none"
-                )
-            )
-        if not answers:
-            answers.append(
-                processor.decode(model.generate(**asked, max_new_tokens=6)[0, start:], skip_special_tokens=True)
-            )
-    return float(torch.cat(losses).mean()), answers[0]
+    processor, records = transformers.AutoProcessor.from_pretrained(folder), json.loads(path.read_text())
+    with torch.no_grad():
+        losses = [answer_losses(model, processor, record, path.parent) for record in records]
+    asked = prompted(processor, records[0], path.parent)
+    answer = model.generate(**asked, max_new_tokens=6)[0, asked["input_ids"].size(1) :]
+    return float(torch.cat(losses).mean()), processor.decode(answer, skip_special_tokens=True)
 
 
 def assert_export_equals_eval(folder):
-    status, output = command("eval", folder / "run")
+    status, output = call("eval", folder / "run")
     assert status == 0, output
-    assert command("export", folder / "run", folder / "out")[0] == 0
+    assert call("export", folder / "run", folder / "out")[0] == 0
     loss, answer = their_loss(folder / "out", folder / "valid.json")
     assert json.loads(output.splitlines()[-1])["valid_loss"] == pytest.approx(loss, rel=1e-5)
     return loss, answer
@@ -177,18 +138,7 @@ def assert_export_equals_eval(folder):
     ],
 )
 def test_a_whole_llava_is_trained_and_exported(tmp_path, vision, strategy, nproc, layout):
-    config = transformers.LlavaConfig(
-        vision_config=transformers.AutoConfig.for_model(f"{vision}_vision_model", **VISION | {"num_hidden_layers": 3}),
-        text_config=transformers.Qwen3Config(**TEXT, head_dim=8),
-        image_token_index=261,
-        vision_feature_select_strategy=strategy,
-    )
-    stored(transformers.LlavaForConditionalGeneration(config), tmp_path / "in")
-    images = transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}, image_mean=0.3)
-    tokenizer = load_tokenizer("bytes")
-    options = {"vision_feature_select_strategy": strategy, "num_additional_image_tokens": int(vision == "clip")}
-    processor = transformers.LlavaProcessor(images, tokenizer, 4, chat_template=tokenizer.chat_template, **options)
-    processor.save_pretrained(tmp_path / "in")
+    store_llava(tmp_path / "in", vision, strategy)
     job, source = make_job(tmp_path, [1, 0, 2, 1, 0, 1]), f"model.from_pretrained={tmp_path}/in"
 
     untouched = train(job, f"{source} optimizer.lr=0 train.train_iters=1").evaluations[0].valid_loss
@@ -197,7 +147,7 @@ def test_a_whole_llava_is_trained_and_exported(tmp_path, vision, strategy, nproc
     _, answer = assert_export_equals_eval(tmp_path)
     question = json.loads((tmp_path / "valid.json").read_text())[0]["conversations"][0]["value"]
     options = ["--prompt", question, "--image", tmp_path / "valid-0-0.png", "--max-new-tokens", 6]
-    assert command("generate", tmp_path / "run", *options) == (0, printable(answer) + "\n")
+    assert call("generate", tmp_path / "run", *options) == (0, printable(answer) + "\n")
 
 
 @pytest.mark.parametrize("model", ["model.encoders.image.pad_to_square=true", "model.language.num_experts=3"])
@@ -207,20 +157,20 @@ def test_a_model_from_scratch_is_exported_without_its_padding(tmp_path, model):
     outcome = train(job, f"{model} {parallel('tp=2 sp')}", 2, output="run")
     assert assert_export_equals_eval(tmp_path)[0] == pytest.approx(outcome.evaluations[0].valid_loss, rel=1e-5)
     assert json.loads((tmp_path / "out/config.json").read_text())["text_config"]["vocab_size"] == 263
-    status, output = command("eval", tmp_path / "run", *parallel("pp=2; image separate").split(), nproc=1)
+    status, output = call("eval", tmp_path / "run", *parallel("pp=2; image separate").split())
     assert status == 2 and "--nproc 3" in output
     for name, *arguments, override in [
         ("eval", "data.train=other.json"),
         ("generate", "--prompt=A", "parallel.language.tp=2"),
         ("export", tmp_path / "half", "precision=bf16"),
     ]:
-        status, output = command(name, tmp_path / "run", *arguments, override)
+        status, output = call(name, tmp_path / "run", *arguments, override)
         assert status == 2 and f"does nothing in {name}" in output
 
 
 def test_modules_without_a_common_class_are_exported_one_by_one(tmp_path):
     weights = train(make_job(tmp_path, clips=[1]), output="run").weights
-    status, output = command("export", tmp_path / "run", tmp_path / "out")
+    status, output = call("export", tmp_path / "run", tmp_path / "out")
     assert status == 0 and "each module has a folder of its own" in output
     audio = WhisperEncoder.from_pretrained(tmp_path / "out/audio")
     image = transformers.AutoModel.from_pretrained(tmp_path / "out/image")
@@ -229,7 +179,7 @@ def test_modules_without_a_common_class_are_exported_one_by_one(tmp_path):
     assert torch.equal(
         load_file(tmp_path / "out/audio/projector.safetensors")["up.bias"], weights["audio.projector.up.bias"]
     )
-    assert command("export", tmp_path / "run", tmp_path / "out")[0] == 2
+    assert call("export", tmp_path / "run", tmp_path / "out")[0] == 2
 
 
 def media_item(source):
