@@ -120,7 +120,8 @@ def test_experts_and_their_balancing_loss_have_mixtral_s_gradients(tmp_path, npr
     weights = under_mixtral_s_names(outcome.weights, layers, experts)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": layers, "num_local_experts": experts, "vocab_size": 263}
-    model = transformers.MixtralModel(transformers.MixtralConfig(**sizes, num_experts_per_tok=top_k, rope_theta=1e4))
+    sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4}
+    model = transformers.MixtralModel(transformers.MixtralConfig(**sizes, num_experts_per_tok=top_k))
     model.load_state_dict(weights)
     losses, imbalances = [], []
     for tokens, labels in (batch for rank in batches for batch in rank):

@@ -1,0 +1,109 @@
+"""Describes what users' code and scripts can rely on: names, arguments, members and flags.
+
+At a release, `tools/uv run python tests/support/surface.py > tests/released/surface.json` pins them.
+"""
+
+import ast
+import contextlib
+import importlib
+import inspect
+import io
+import json
+import re
+import textwrap
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mimotrain.pretrain import load_config
+from mimotrain.pretrain.cli import main
+
+RELEASED = Path(__file__).parents[1] / "released"
+MODULES = [
+    "batchsize",
+    "data_collate",
+    "mimo_models",
+    "pgroups",
+    "pgroups.testing",
+    "pretrain",
+    "pretrain.config",
+    "pretrain.hooks",
+    "schedules",
+]
+
+
+def surface():
+    """Returns, for each module, class, section of a config and command, its members with their arguments."""
+    found = {}
+    for name in MODULES:
+        module = importlib.import_module(f"mimotrain.{name}")
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        exported = {key: getattr(module, key) for key in getattr(module, "__all__", own) if is_public(key)}
+        found[name] = {key: arguments(value) for key, value in exported.items()}
+        found |= {f"{name}.{key}": members(value) for key, value in exported.items() if inspect.isclass(value)}
+    found |= sections(load_config(RELEASED / "config.yaml"), "config")
+    for command in re.findall(r"^    (\w+)", help_of(), re.MULTILINE):
+        spellings = "\n".join(re.findall(r"^  (-.*?)(?:  |$)", help_of(command), re.MULTILINE))
+        options = re.findall(r"(-[\w-]+)(?: (\{\S+\})|( [A-Z]\S*))?", spellings)
+        found[f"mimotrain {command}"] = {
+            f"{flag} {value}".strip(): None
+            for flag, choices, takes_value in options
+            for value in (choices.strip("{}").split(",") if choices else ["X" * bool(takes_value)])
+        }
+    return found
+
+
+def is_public(name):
+    return not name.startswith("_") or name in ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
+
+
+def arguments(value):
+    """Returns a signature such as "a, b=, *, c=", without types or defaults. What is not called has None."""
+    if not (inspect.isroutine(value) or inspect.isclass(value)):
+        return None
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except ValueError:  # Exceptions and typed dicts have none.
+        return None
+    bare = [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...) for p in parameters]
+    return str(inspect.Signature(bare))[1:-1].replace("Ellipsis", "")
+
+
+def members(cls):
+    """Returns the public methods, properties, fields and attributes that a class does not have from a library."""
+    names = set()
+    for base in cls.__mro__:
+        if base.__module__.startswith("mimotrain."):
+            names |= {*vars(base), *inspect.get_annotations(base)}
+            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
+                if (
+                    isinstance(node, ast.Attribute)
+                    and isinstance(node.ctx, ast.Store)
+                    and ast.unparse(node.value) == "self"
+                ):
+                    names.add(node.attr)
+    names -= set(dir(BaseModel)) if issubclass(cls, BaseModel) else set()
+    return {name: arguments(getattr(cls, name, None)) for name in sorted(names) if is_public(name)}
+
+
+def sections(value, key):
+    """Returns the members of all settings objects inside `value`, by their dotted keys."""
+    found = {key: members(type(value))} if isinstance(value, BaseModel) else {}
+    if isinstance(value, BaseModel | dict | tuple):
+        for name, inner in enumerate(value) if isinstance(value, tuple) else dict(value).items():
+            found |= sections(inner, f"{key}.{name}")
+    return found
+
+
+def help_of(*command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    return text.getvalue()
+
+
+def as_text(members):
+    return "; ".join(name if found is None else f"{name}({found})" for name, found in members.items())
+
+
+if __name__ == "__main__":
+    print(json.dumps({owner: as_text(found) for owner, found in surface().items() if found}, indent=0))
