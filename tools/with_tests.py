@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT)]
+sys.path[:0] = [str(ROOT / "tests/support"), str(ROOT)]
 importlib.import_module("conftest").preload_for_ranks()
 
 

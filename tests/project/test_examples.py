@@ -11,7 +11,7 @@ import pytest
 
 from mimotrain.pgroups.testing import run_ranks
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md"), *ROOT.glob("apps/*/README.md")]
 EXAMPLES = {
     f"{page.relative_to(ROOT)}-{number}": code

@@ -4,7 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
-run_stages = runpy.run_path(str(Path(__file__).parent.parent / "tools/gpu_check/runner.py"))["run_stages"]
+run_stages = runpy.run_path(str(Path(__file__).parents[2] / "tools/gpu_check/runner.py"))["run_stages"]
 
 
 def stage(figure, then):

@@ -12,7 +12,7 @@ from mimotrain.pretrain.cli import main
 from mimotrain.pretrain.config import Plan, flattened, recipe_names
 from mimotrain.pretrain.config.megatron_names import KEPT, RENAMED
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_reference_is_current():

@@ -18,7 +18,7 @@ from mimotrain.pretrain.data.builtin import resolve_source
 
 
 def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
-    text = (Path(__file__).parent.parent / "README.md").read_text()
+    text = (Path(__file__).parents[2] / "README.md").read_text()
     lines = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("tools/uv run mimotrain")]
     # The promise covers ten steps, and ranks that share two cores are slow.
@@ -105,7 +105,7 @@ def test_the_slurm_script_starts_torchrun_with_a_deadline(tmp_path):
         (tmp_path / name).chmod(0o755)
     job = {"NODELIST": "first,second", "NUM_NODES": 2, "ID": 7, "END_TIME": int(time.time()) + 3650}
     slurm = ["env", f"PATH={tmp_path}:{os.defpath}", *(f"SLURM_JOB_{key}={value}" for key, value in job.items())]
-    script = Path(__file__).parent.parent / "tools/train.sbatch"
+    script = Path(__file__).parents[2] / "tools/train.sbatch"
     words = subprocess.check_output([*slurm, "bash", script, "digits", "output_dir=my run"], text=True).splitlines()
     launch = parse_args(words[words.index("torchrun") + 1 :])
     assert (launch.nnodes, launch.rdzv_endpoint) == ("2", "first:20007")
