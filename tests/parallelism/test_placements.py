@@ -1,5 +1,7 @@
 """Encoders with layouts of their own give one process's numbers, raw gradients included."""
 
+import time
+
 import pytest
 import torch
 from communication import Call, Recorder, assert_safe_on_nccl
@@ -192,3 +194,15 @@ def test_the_order_check_finds_what_gloo_forgives():
     assert_safe_on_nccl([calls(rank, ["send", "recv"]) for rank in (0, 1)])
     with pytest.raises(AssertionError, match="deadlock"):
         assert_safe_on_nccl([calls(rank, ["send"], ["recv"]) for rank in (0, 1)])
+
+
+def step_with_a_slow_backward_pass(batches, model):
+    losses, loss_function = default_forward_step(batches, model)
+    losses.register_hook(lambda grad: time.sleep(0.2))
+    return losses * 1, loss_function
+
+
+def test_a_backward_pass_beside_a_separate_encoder_counts_as_computing(tmp_path):
+    overrides = f"train.train_iters=1 batch.global_batch_size=1 data.valid=null {parallel('; image separate')}"
+    [step] = train(make_job(tmp_path), overrides, 2, step_with_a_slow_backward_pass).steps
+    assert step.metrics["language/compute_time_s"] >= 0.2

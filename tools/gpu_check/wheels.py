@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 LIMIT_MB = 40
-_WITH_DEPENDENCIES = ["omegaconf", "pydantic", "soundfile", "soxr"]
+_WITH_DEPENDENCIES = ["filelock", "omegaconf", "pydantic", "soundfile", "soxr"]
 # The image's own copies stay, because its other packages were built for them.
 _ON_THE_IMAGE = ["numpy", "pyyaml"]
 _LIGER = "liger-kernel==0.8.7"

@@ -55,12 +55,14 @@ class Pipeline:
 
         def by_module(batches: Iterator[Any], stage: Any) -> Any:
             output, loss_function = step(batches, stage)
-            return {self._name: output}, loss_function
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                output.register_hook(self._time_backward)
+            return output if self._last else {self._name: output}, loss_function
 
         if len(self._stages) > 1:
             self._communicator.begin(len(batches), len(self._stages), backward)
         self._schedule(
-            forward_step_func=by_module if self._multimodule and not self._last else step,
+            forward_step_func=by_module if self._multimodule else step,
             data_iterator=[iter(batches) for _ in self._stages],
             model=self._stages,
             num_microbatches=len(batches),
@@ -70,3 +72,9 @@ class Pipeline:
             p2p_communicator=self._communicator,
             pg_collection=self._groups,
         )
+
+    def _time_backward(self, grad: torch.Tensor) -> None:
+        """Marks the backward pass that has just begun, which megatron-core's multi-module schedule does not."""
+        timer = self._stages[0].config.timers("backward-compute")
+        timer.start()
+        torch.autograd.Variable._execution_engine.queue_callback(timer.stop)
