@@ -10,7 +10,7 @@ import transformers
 from commands import call
 from harness import assert_same, conversation, long, make_job, parallel, train
 from PIL import Image
-from pretrained import TEXT, answer_losses, prompted, store_llava, stored
+from pretrained import LLAMA3, TEXT, answer_losses, causal, prompted, store_llava, stored, their_logits
 from safetensors.torch import load_file
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
@@ -21,11 +21,6 @@ from mimotrain.pretrain import ConfigError, load_config, pretrain
 from mimotrain.pretrain.terminal import printable
 
 SMOL, SIGLIP, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/siglip-base-patch16-224", "openai/whisper-tiny"
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
-
-
-def causal(kind, **more):
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TEXT | more))
 
 
 def ours(settings, name):
@@ -40,10 +35,6 @@ def ours(settings, name):
 def our_logits(source):
     tokens = torch.arange(5, 45)[None]
     return ours({"language": {"from_pretrained": source}}, "language")(tokens, tokens - 5, torch.tensor([0, 40]))
-
-
-def their_logits(model):
-    return model(torch.arange(5, 45)[None]).logits.detach()
 
 
 @pytest.mark.parametrize(

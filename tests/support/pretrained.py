@@ -10,6 +10,15 @@ from mimotrain.data_collate import load_tokenizer
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = {**SIZES, "num_key_value_heads": 2, "vocab_size": 263, "bos_token_id": None, "eos_token_id": 256}
 VISION = {**SIZES, "image_size": 8, "patch_size": 4}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def causal(kind, **more):
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TEXT | more))
+
+
+def their_logits(model):
+    return model(torch.arange(5, 45)[None]).logits.detach()
 
 
 def stored(model, folder, **options):

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from commands import call
 from harness import assert_same, make_job, parallel, train
 from PIL import Image
+from pretrained import LLAMA3, VISION, causal, stored, their_logits
 from safetensors.torch import load_file, save_file
-from test_hugging_face import LLAMA3, VISION, causal, command, stored, their_logits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mimotrain.data_collate import load_tokenizer
@@ -39,7 +40,7 @@ def round_trip(tmp_path_factory):
     (folder / "in/generation_config.json").write_text(json.dumps(defaults))
     outcome = train(make_job(folder, [0] * 6), f"model.language.from_pretrained={folder}/in {STILL}", output="run")
     assert "an output layer of its own" in "\n".join(outcome.summary)
-    assert command("export", folder / "run", folder / "out")[0] == 0
+    assert call("export", folder / "run", folder / "out")[0] == 0
     return folder
 
 
@@ -91,7 +92,7 @@ def test_an_export_s_tokenizer_gives_the_ids_of_training(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>").save_pretrained(tmp_path / "own")
     overrides = f"model.language.architecture=qwen2 tokenizer={tmp_path}/own {STILL}"
     train(make_job(tmp_path, [0] * 6), overrides, output="run")
-    assert command("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    assert call("export", tmp_path / "run", tmp_path / "out")[0] == 0
     text = "12 cafe\u0301s"
     expected = load_tokenizer(str(tmp_path / "own")).encode(text)
     assert vocab["12"] in expected
