@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import batched
+
+import numpy as np
 
 from .corpus import Corpus
 from .modalities.registry import MODALITIES
 from .sample import decode_failure
 
-_SAMPLES_AT_ONCE = 256
+_SAMPLES_AT_ONCE = 1024
 _MOST_THREADS = 8
 
 
@@ -17,8 +18,6 @@ def survey(corpus: Corpus) -> Iterator[str | None]:
     """Yields, for each sample in turn, its name and the cause if it is bad, and None if it is not."""
 
     def problem_of(sample_id: int) -> str | None:
-        if not any(counts[sample_id] for counts in corpus.index.placeholders.values()):
-            return corpus.index.bad.get(sample_id)
         for item in corpus.sample(sample_id).media:
             encoder = corpus.encoders[item.encoder]
             try:
@@ -27,7 +26,18 @@ def survey(corpus: Corpus) -> Iterator[str | None]:
                 return decode_failure(corpus, sample_id, item, error)
         return None
 
+    index = corpus.index
     # Threads are enough, because the decoders release the interpreter's lock.
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-        for ids in batched(range(len(corpus)), _SAMPLES_AT_ONCE):
-            yield from pool.map(problem_of, ids)
+        for first in range(0, len(corpus), _SAMPLES_AT_ONCE):
+            ids = range(len(corpus))[first : first + _SAMPLES_AT_ONCE]
+            # Windows of text come by the million, and none is looked at.
+            span = slice(ids.start, ids.stop)
+            problems: list[str | None] = [None] * len(ids)
+            for place in np.flatnonzero(index.lengths[span] == 0).tolist():
+                problems[place] = index.bad.get(ids[place])
+            placeholders = sum((counts[span] for counts in index.placeholders.values()), np.zeros(len(ids)))
+            places = np.flatnonzero(placeholders).tolist()
+            for place, problem in zip(places, pool.map(problem_of, [ids[place] for place in places]), strict=True):
+                problems[place] = problem
+            yield from problems

@@ -39,6 +39,8 @@ class Corpus:
         weights = [source.weight for source in sources if source.weight]
         self.shares = shares_of(weights) if len(weights) > 1 else []
         """In a blend, each source's share of the samples drawn."""
+        self.warnings: list[str] = list(store.manifest["warnings"])
+        """What does not stop training but may not be meant, such as ignored keys and files that are not read."""
         self._sections = read_sections(store, settings.seq_length)
         self._starts = list(accumulate((section.count for section in self._sections), initial=0))
 
@@ -52,7 +54,10 @@ class Corpus:
         return sample_ids(seed, len(self), consumed, count)
 
     def sample(self, sample_id: int) -> Sample:
-        """Returns a sample's tokens and media. A bad record keeps its slot, as one token that is no target."""
+        """Returns a sample's tokens and media. A bad record keeps its slot, as one token that is no target.
+
+        Raises DataError for a window of a .bin/.idx pair that holds an id outside the tokenizer.
+        """
         section, number = self._locate(sample_id)
         return section.sample(number) if self.index.lengths[sample_id] else padding_sample(self.pad_id, 1)
 
@@ -88,7 +93,7 @@ class Corpus:
         """
         bad = sorted({*sample_ids, *self.index.bad})
         if len(bad) > self.settings.max_bad_records:
-            causes = (self.index.bad.get(i) or f"{self.name_of(i)}: a media file cannot be decoded." for i in bad)
+            causes = (self.index.bad.get(i) or f"{self.name_of(i)}: it could not be read in training." for i in bad)
             raise DataError(
                 f"{len(bad)} records are bad, more than data.max_bad_records ({self.settings.max_bad_records}). "
                 f"Mend them, or raise it.\n{_first_causes(causes, len(bad))}"
@@ -114,18 +119,24 @@ def open_corpus(
     encoders: Mapping[str, MediaEncoder],
     *,
     check: bool = True,
+    log_warnings: bool = True,
 ) -> Corpus:
-    """Opens a source's index, or builds it. With `check`, raises DataError if it cannot be trained on."""
+    """Opens a source's index, or builds it.
+
+    With `check`, it raises DataError if the data cannot be trained on. With `log_warnings`, it logs `Corpus.warnings`.
+    """
     sources = list_sources(source)
-    found = [(each, find_data_files(each, settings)) for each in sources]
+    warnings: list[str] = []
+    found = [(each, find_data_files(each, settings, warnings.append)) for each in sources]
     store = cached_store(
         settings.cache_dir,
         index_identity(found, settings, tokenizer, encoders),
         lambda writer: IndexBuilder(writer, settings, tokenizer, encoders).run(found),
     )
-    for warning in store.manifest["warnings"]:
-        logger.warning("%s", warning)
     corpus = Corpus(store, sources, settings, encoders)
+    corpus.warnings[:0] = warnings
+    for warning in corpus.warnings if log_warnings else ():
+        logger.warning("%s", warning)
     if check:
         corpus.check()
     return corpus

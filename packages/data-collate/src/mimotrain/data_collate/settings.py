@@ -6,6 +6,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -13,7 +14,14 @@ from pydantic import (
     model_validator,
 )
 
-type Columns = dict[Literal["image", "audio", "text", "messages"], str]
+type Columns = dict[Literal["image", "audio", "text", "messages", "prompt", "completion"], str]
+type Format = Literal["json", "jsonl", "csv", "tsv", "parquet", "webdataset", "coco", "pairs", "megatron", "text"]
+
+RESERVED_TEMPLATE_NAMES = frozenset(
+    {"messages", "conversations", "tools", "chat_template"}
+    | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
+)
+"""What `chat_template_kwargs` cannot set, because a record or the tokenizing of it does."""
 
 
 class DataError(ValueError):
@@ -49,6 +57,9 @@ class Source(_Settings):
     path: str | None = None
     """A file, folder or glob; a folder written by `save_to_disk`; or the prefix of a .bin/.idx pair."""
 
+    format: Format | None = None
+    """How the files of `path` are read, whatever their extension and content. In a folder, it chooses the files."""
+
     dataset: str | None = None
     """What `datasets.load_dataset` takes: a Hugging Face name, a folder, or a format such as `parquet`."""
 
@@ -81,6 +92,8 @@ class Source(_Settings):
             raise ValueError("a source needs exactly one of path, dataset and synthetic")
         unused = [] if self.dataset else ["subset", "data_files"]
         unused += ["split", "preprocess", "columns", "media_root"] if self.synthetic else []
+        if self.format and self.path is None:
+            raise ValueError("format goes with path alone")
         if given := [key for key in unused if getattr(self, key) is not None]:
             raise ValueError(f"{given[0]} does not go with {'synthetic' if self.synthetic else 'path'}")
         return self
@@ -114,7 +127,7 @@ class DataSettings(_Settings):
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
     columns: Columns = {}
-    """The data's own names for image, audio, text or messages, as in `{image: photo, text: alt}`."""
+    """The data's own names for image, audio, text, messages, prompt or completion: `{image: photo, text: alt}`."""
 
     caption_prompt: str = ""
     """The question that goes with the media of a caption pair."""
@@ -122,6 +135,13 @@ class DataSettings(_Settings):
     chat_template: str | None = None
     """How turns become text: a Jinja template, or `plain` for LLaVA's caption format (the media, then the answer and
     a newline). By default, the tokenizer's own."""
+
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables for the chat template, as `apply_chat_template` takes them: `{enable_thinking: false}`."""
+
+    trust_special_tokens: bool = False
+    """Read the name of a special token in a record as that token, for data that is already formatted. By default it
+    stays text."""
 
     seq_length: PositiveInt = 2048
     """The most tokens in a conversation, placeholders included; and the length of a window of plain text."""
@@ -147,6 +167,9 @@ class DataSettings(_Settings):
     cache_dir: str | None = None
     """Where indexes are kept. By default, mimotrain/index under $XDG_CACHE_HOME or ~/.cache."""
 
+    index_workers: PositiveInt | None = None
+    """Processes that build an index, which is the same for any number. By default, one for each core."""
+
     num_workers: NonNegativeInt | None = None
     """Processes per rank that decode media ahead of training. With 0, training does it. Default: 4 on a GPU, else 0."""
 
@@ -162,6 +185,13 @@ class DataSettings(_Settings):
         if len({source.weight is None for source in list_sources(entries)}) > 1:
             raise ValueError("some entries have a weight and some have none. Give one to each, as {path: P, weight: W}")
         return entries
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _refuse_reserved(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if reserved := sorted(RESERVED_TEMPLATE_NAMES.intersection(value)):
+            raise ValueError(f"{reserved[0]} is set for each record, and cannot be given here")
+        return value
 
     @field_validator("valid")
     @classmethod

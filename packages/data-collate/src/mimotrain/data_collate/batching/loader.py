@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..corpus import Corpus
+from ..sample import Sample, padding_sample
+from ..settings import DataError
 from .arrange import arrange
 from .collate import MicroBatch, collate
 from .decode import EncoderInputs, decode_items, decode_media
@@ -44,7 +46,7 @@ class StepData:
     rounds: dict[str, list[MediaRound]]
     """For every routed encoder, a round for each micro-batch index."""
     failed: dict[int, str]
-    """A message for each sample whose media this rank could not decode. Blank inputs stand in."""
+    """A message for each sample whose media or token ids this rank could not use. Blank inputs stand in."""
     skipped: dict[int, str]
     """A message for each of the whole step's samples that is bad, and so has no targets."""
     real_tokens: int
@@ -65,6 +67,27 @@ class StepData:
             for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), segments, strict=False):
                 if sample_id in failures:
                     batch["loss_mask"][:, start:end] = 0
+
+
+class _StandIns:
+    """A `SampleSource` that gives padding for a window of token ids that cannot be used, and notes the cause.
+
+    Only the ranks that read the window see the fault, so it is passed on like a file that fails to decode.
+    """
+
+    def __init__(self, corpus: Corpus, failed: dict[int, str]) -> None:
+        self._corpus, self._failed = corpus, failed
+        self.settings, self.encoders, self.pad_id = corpus.settings, corpus.encoders, corpus.pad_id
+
+    def sample(self, sample_id: int) -> Sample:
+        try:
+            return self._corpus.sample(sample_id)
+        except DataError as error:
+            self._failed[sample_id] = str(error)
+            return padding_sample(self.pad_id, int(self._corpus.index.lengths[sample_id]))
+
+    def name_of(self, sample_id: int) -> str:
+        return self._corpus.name_of(sample_id)
 
 
 @dataclass
@@ -104,7 +127,7 @@ class _StepDecoder(Dataset[_DecodedStep]):
         arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
         if share.replica is not None:
             for ids in arrangement[share.replica]:
-                inputs, failed = decode_media(self.corpus, ids, share.decode.difference(share.routed))
+                inputs, failed = decode_media(_StandIns(self.corpus, {}), ids, share.decode.difference(share.routed))
                 step.micro_batches.append((ids, inputs))
                 step.failed.update(failed)
         for name, encoder in share.routed.items():
@@ -153,7 +176,8 @@ def load_steps(
         decoded = map(_DecodedStep.pin_memory, decoded)
     index = corpus.index
     for step in decoded:
-        batches = [collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
+        samples = _StandIns(corpus, step.failed)
+        batches = [collate(samples, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
         for batch in batches if gpu else ():
             _pin_rows(batch)
         yield StepData(

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerFast
 
-from ..chat.conversations import ConversationTokenizer
+from ..chat.samples import SampleTokenizer
+from ..chat.template import ChatTemplate
 from ..chat.vocabulary import Vocabulary
 from ..modalities.media_encoder import MediaEncoder
+from ..records.base import Conversation, Turn
+from ..records.conversations import with_media
 from ..records.media_finder import MediaFinder
-from ..records.turns import parse_conversation
+from ..records.record import as_text
 from ..sample import Sample
 from ..settings import DataError, DataSettings
 from .collate import MicroBatch, collate
@@ -41,14 +44,14 @@ def prompt_batch(
     encoders: Mapping[str, MediaEncoder],
 ) -> MicroBatch:
     """Returns one user turn and the opening of its answer, with media decoded. Paths are from the working directory."""
-    vocabulary = Vocabulary(tokenizer)
-    chat = ConversationTokenizer(tokenizer, vocabulary, encoders, settings)
-    turns = [{"from": "user", "value": prompt}]
+    samples = SampleTokenizer(tokenizer, encoders, settings)
     try:
-        conversation = parse_conversation(turns, {"image": images, "audio": audios}, MediaFinder("."), chat.modalities)
-        source = _Prompt(chat.encode(conversation, prompt=True), settings, dict(encoders), vocabulary.pad_id)
+        question = Turn("user", as_text(prompt, "its text"), None, {}, trained=False)
+        turns, files = with_media([question], {"image": images, "audio": audios}, MediaFinder("."), samples.modalities)
+        sample, _ = samples.conversation(Conversation(tuple(turns), files), prompt=True)
     except DataError as error:
         raise DataError(f"the prompt: {error}") from error
+    source = _Prompt(sample, settings, dict(encoders), samples.vocabulary.pad_id)
     inputs, failed = decode_media(source, [0], encoders)
     if failed:
         raise DataError(failed[0])
@@ -58,9 +61,9 @@ def prompt_batch(
 def end_of_turn_ids(tokenizer: PreTrainedTokenizerFast) -> set[int]:
     """Returns the tokens at which generation stops."""
     vocabulary = Vocabulary(tokenizer)
-    chat = ConversationTokenizer(tokenizer, vocabulary, {}, DataSettings(train=""))
-    if chat.captions_only:
+    template = ChatTemplate(tokenizer, vocabulary)
+    if template.captions_only:
         # Many vocabularies join the newline to the full stop before it.
         texts = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))])
         return {vocabulary.eos_id, *(token for token, text in enumerate(texts) if text.endswith("\n"))}
-    return {vocabulary.eos_id, int(vocabulary.real_ids(vocabulary.encode(chat.end_of_turn()))[-1])}
+    return {vocabulary.eos_id, *vocabulary.real_ids(vocabulary.encode(template.frame.end_of_turn).ids).tolist()}

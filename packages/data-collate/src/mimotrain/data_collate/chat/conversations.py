@@ -1,151 +1,194 @@
-"""Turns a conversation into tokens, targets and placeholders, through the tokenizer's chat template."""
+"""Writes a conversation as text through the chat template, and gives the spans of its targets."""
 
 import re
-from collections.abc import Mapping
-from datetime import datetime
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerFast
-
-from ..modalities.files import MediaItem
-from ..modalities.media_encoder import MediaEncoder
-from ..modalities.placeholders import place_file
-from ..modalities.registry import MARKERS, MODALITIES
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MARKERS
 from ..records.base import Conversation, Turn
-from ..sample import Sample
-from ..settings import DataError, DataSettings
-from .tokenizer import CAPTION_TEMPLATE, template_of
-from .vocabulary import Vocabulary
+from ..records.record import from_json
+from ..settings import DataError
+from .answers import AnswerFinder, secret_digits
+from .template import ChatTemplate, Message
+from .vocabulary import pattern_of
 
-# Some templates print today's date, which would change the tokens of a run resumed tomorrow.
-_TODAY = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
-_FIXED_DATE = datetime(2024, 7, 26)
-
-
-class _Slot(NamedTuple):
-    """What the template writes around one turn's text."""
-
-    trims: bool
-    end_of_turn: str
-    after: str
+_END_OF_REASONING = "</think>"
 
 
-class ConversationTokenizer:
-    """Turns conversations into samples.
+@dataclass
+class WrittenConversation:
+    """A conversation as the tokenizer takes it, with special tokens and markers as the vocabulary's aliases."""
 
-    It finds answers by their place in the template, never by searching for text that a record could also hold.
-    """
+    text: str = ""
+    answers: list[tuple[int, int]] = field(default_factory=list)
+    """The span in `text` of each answer that is trained on, with its end-of-turn token."""
+    ignored: dict[str, object] = field(default_factory=dict)
+    """An example of each key that the template makes no use of."""
+    spelt_token: str | None = None
+    """A special token whose name the record holds, and that stays text."""
+
+
+class ConversationWriter:
+    """Gives the template a record's real messages. Special tokens in them are hidden from it, and so stay text."""
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerFast,
-        vocabulary: Vocabulary,
-        encoders: Mapping[str, MediaEncoder],
-        settings: DataSettings,
+        self, template: ChatTemplate, modalities: Collection[ModalityName], trust_special_tokens: bool
     ) -> None:
-        self._tokenizer = tokenizer
-        self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
-        self.captions_only = self._template.endswith(CAPTION_TEMPLATE)
-        self._vocabulary = vocabulary
-        self._settings = settings
-        self.encoders = encoders
-        self.modalities = {encoder.modality for encoder in encoders.values()}
-        self._frames: dict[tuple[tuple[str, ...], bool], tuple[str, list[_Slot]]] = {}
+        self._template, self._vocabulary = template, template.vocabulary
+        self._markers = [marker for modality, marker in MARKERS.items() if modality in modalities]
+        special = frozenset() if trust_special_tokens else self._vocabulary.special_tokens
+        self._hidden_in_questions = pattern_of(special.difference(self._markers))
+        self._hidden_elsewhere = pattern_of(special.union(self._markers))
+        self._names = sorted(special.union(self._markers))
+        self._secret = secret_digits()
+        self._codes = {name: f"{self._secret}{number:06}" for number, name in enumerate(self._names)}
 
-    def encode(self, conversation: Conversation, *, prompt: bool = False) -> Sample:
-        """Returns the conversation's sample, of any length. With `prompt`, it ends with the opening of an answer."""
-        text, answers = self._render(conversation.turns, prompt)
-        encoding = self._vocabulary.encode(text)
-        if not len(encoding):
-            raise DataError("the chat template leaves nothing of it.")
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        is_answer = np.zeros(len(encoding), dtype=np.bool_)
-        for start, end in answers:
-            is_answer |= (ends > start) & (starts < end)
+    def write(self, conversation: Conversation, *, prompt: bool = False) -> WrittenConversation:
+        """Returns the conversation's text. With `prompt`, it ends with the opening of an answer, and has no targets."""
+        messages = [self._message(turn) for turn in conversation.turns]
+        variables = self._hide(dict(conversation.template_kwargs), self._hidden_elsewhere)
+        if conversation.tools:
+            variables["tools"] = self._hide(conversation.tools, self._hidden_elsewhere)
+        if self._template.captions_only:
+            written = self._write_captions(conversation, messages)
+        elif prompt:
+            written = WrittenConversation(self._template.render(messages, prompt=True, **variables))
+        else:
+            written = self._write_turns(conversation, messages, variables)
+        if self._secret in written.text:
+            self._reveal(written)
+        return written
 
-        markers = {self._vocabulary.alias_ids[MARKERS[modality]]: modality for modality in conversation.files}
-        paths = {modality: iter(files) for modality, files in conversation.files.items()}
-        ids = encoding.ids
-        repeats = np.ones(len(ids), dtype=np.int64)
-        media: list[MediaItem] = []
-        for place in [place for place, token in enumerate(ids) if token in markers]:
-            modality = markers[ids[place]]
-            start = int(repeats[:place].sum())
-            items = place_file(next(paths[modality]), modality, start, self.encoders, self._settings)
-            repeats[place] = sum(item.length for item in items)
-            media += items
-
-        # Nothing follows the last token, so its label is padding.
-        tokens = np.append(self._vocabulary.real_ids(encoding).repeat(repeats), np.int32(self._vocabulary.pad_id))
-        return Sample(tokens, np.append(is_answer.repeat(repeats)[1:], False), tuple(media))
-
-    def end_of_turn(self) -> str:
-        """Returns what follows an answer as its last target, with special tokens as their aliases."""
-        return self._frame(("user", "assistant"), prompt=False)[1][-1].end_of_turn
-
-    def _render(self, turns: tuple[Turn, ...], prompt: bool) -> tuple[str, list[tuple[int, int]]]:
-        """Returns the text to encode, and the span of each answer with its end-of-turn."""
-        roles = tuple(turn.role for turn in turns)
-        if (roles, prompt) not in self._frames:
-            self._frames[roles, prompt] = self._frame(roles, prompt)
-        text, slots = self._frames[roles, prompt]
-        answers = []
-        for turn, slot in zip(turns, slots, strict=True):
-            content = turn.text.strip() if slot.trims else turn.text
-            if self.captions_only and turn.role != "assistant":
-                kept = [MARKERS[modality] for modality in MARKERS if modality in self.modalities]
-                content = "".join(marker * content.count(marker) for marker in kept if turn.role == "user")
-            if turn.role == "user":
-                for modality in self.modalities:
-                    content = content.replace(MARKERS[modality], self._vocabulary.aliases[MARKERS[modality]])
-            if turn.role == "assistant":
-                answers.append((len(text), len(text) + len(content) + len(slot.end_of_turn)))
-            text += content + slot.end_of_turn + slot.after
-        return text, answers
-
-    def _frame(self, roles: tuple[str, ...], prompt: bool) -> tuple[str, list[_Slot]]:
-        """Runs the template on stand-ins. Returns what it writes before the first turn, and around each."""
-        activate = self._vocabulary.activate
-        if self.captions_only:
-            # It leaves questions out, so stand-ins would not show where their media go.
-            opening = self._tokenizer.bos_token if self._template != CAPTION_TEMPLATE else ""
-            return activate(opening), [_Slot(False, "\n" if role == "assistant" else "", "") for role in roles]
-        # Whether the tabs survive shows whether the template trims.
-        messages = [{"role": role, "content": f"\t\ue001{number}\ue001\t"} for number, role in enumerate(roles)]
-        try:
-            rendered = self._tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, add_generation_prompt=prompt
+    def _message(self, turn: Turn) -> Message:
+        """Returns a turn as the template takes it. Typed parts stay so if the template knows all their types."""
+        pattern = self._hidden_in_questions if turn.role == "user" else self._hidden_elsewhere
+        content: object = self._hide(turn.text, pattern)
+        if turn.parts and not self._template.captions_only:
+            parts = [
+                {"type": modality} if modality else {"type": "text", "text": self._hide(text, pattern)}
+                for modality, text in turn.parts
+            ]
+            # The name of a token that is spread over two parts can only be hidden in their joined text.
+            is_whole = sum(part.get("text", "").count(self._secret) for part in parts) == str(content).count(
+                self._secret
             )
-        except (TemplateError, TypeError) as error:
-            raise DataError(f"the chat template refuses the turns {', '.join(roles)}: {error}") from error
-        opening, *parts = re.split("\t?\ue001(\\d+)\ue001(\t?)", rendered)
-        if parts[::3] != [str(number) for number in range(len(roles))]:
-            raise DataError(f"the chat template drops, repeats or reorders some of the turns {', '.join(roles)}.")
+            if is_whole and self._template.part_types.issuperset(part.modality for part in turn.parts):
+                content = parts
+        other_keys = dict(turn.other_keys)
+        if "tool_calls" in other_keys and not self._template.takes_arguments_as_text:
+            other_keys["tool_calls"] = [_with_parsed_arguments(call) for call in other_keys["tool_calls"]]
+        return {"role": turn.role, "content": content, **self._hide(other_keys, self._hidden_elsewhere)}
 
-        slots = []
-        for role, tab, after in zip(roles, parts[1::3], parts[2::3], strict=True):
-            end_of_turn = ""
-            if role == "assistant":
-                closing = re.match(rf"\s*(?:{self._vocabulary.special_pattern})", after)
-                # Without a token that ends its answer, a model would never learn to stop.
-                end_of_turn, after = (closing[0], after[closing.end() :]) if closing else (self._vocabulary.eos, after)
-            slots.append(_Slot(not tab, activate(end_of_turn), activate(after)))
-        return activate(opening), slots
+    def _write_turns(
+        self, conversation: Conversation, messages: list[Message], variables: Mapping[str, Any]
+    ) -> WrittenConversation:
+        finder = AnswerFinder(self._template, conversation.turns, messages, variables)
+        written = WrittenConversation(ignored=self._unused_keys(conversation, messages, variables, finder.text))
+        pieces, copied, added = [], 0, 0
+        for number, turn in enumerate(conversation.turns):
+            if turn.role != "assistant":
+                continue
+            end, is_closed = finder.end(number)
+            # Without a token that ends its answer, a model would never learn to stop.
+            eos = "" if is_closed else self._vocabulary.activate(self._vocabulary.eos)
+            if turn.trained:
+                start = max(finder.start(number), copied)
+                written.answers.append((start + added, end + added + len(eos)))
+                if turn.other_keys or _END_OF_REASONING in turn.text:
+                    written.ignored |= _dropped_text(messages, number, finder.text[start:end])
+            pieces += [finder.text[copied:end], eos]
+            copied, added = end, added + len(eos)
+        written.text = "".join(pieces) + finder.text[copied:]
+        return written
+
+    def _write_captions(self, conversation: Conversation, messages: list[Message]) -> WrittenConversation:
+        """Writes the `plain` format, in which each turn's text is what the template makes of that turn alone."""
+        if conversation.tools or any("tool_calls" in turn.other_keys for turn in conversation.turns):
+            raise DataError("it has tools, which `data.chat_template: plain` cannot write.")
+        written = WrittenConversation(self._template.render([]))
+        for turn, message in zip(conversation.turns, messages, strict=True):
+            written.ignored |= {f"messages[].{key}": value for key, value in turn.other_keys.items()}
+            start = len(written.text)
+            if turn.role == "user":
+                written.text += "".join(
+                    self._vocabulary.aliases[each] * turn.text.count(each) for each in self._markers
+                )
+            elif turn.role == "assistant":
+                written.text += self._vocabulary.activate(message["content"]) + "\n"
+            if turn.trained:
+                written.answers.append((start, len(written.text)))
+        return written
+
+    def _unused_keys(
+        self, conversation: Conversation, messages: list[Message], variables: Mapping[str, Any], text: str
+    ) -> dict[str, object]:
+        """Returns the keys without which the text is the same. Raises DataError if the tools are among them."""
+
+        def is_same(messages: list[Message], variables: Mapping[str, Any]) -> bool:
+            try:
+                return self._template.render(messages, **variables) == text
+            except DataError:
+                return False
+
+        if conversation.tools and is_same(messages, {**variables, "tools": None}):
+            raise DataError("the chat template ignores its 'tools'. Set data.chat_template to one that writes them.")
+        examples = {key: value for turn in conversation.turns for key, value in turn.other_keys.items() if value != ""}
+        unused: dict[str, object] = {
+            f"messages[].{key}": value
+            for key, value in examples.items()
+            if key != "tool_calls"
+            and is_same([{k: v for k, v in each.items() if k != key} for each in messages], variables)
+        }
+        for name, value in conversation.template_kwargs.items():
+            if not self._template.mentions(name):
+                unused[f"chat_template_kwargs.{name}"] = value
+        return unused
+
+    def _hide(self, value: Any, pattern: re.Pattern[str]) -> Any:
+        """Returns JSON with each name that `pattern` finds replaced by a code."""
+        if isinstance(value, str):
+            return pattern.sub(lambda match: self._codes[match[0]], value)
+        if isinstance(value, dict):
+            return {self._hide(key, pattern): self._hide(each, pattern) for key, each in value.items()}
+        return [self._hide(each, pattern) for each in value] if isinstance(value, (list, tuple)) else value
+
+    def _reveal(self, written: WrittenConversation) -> None:
+        """Puts the hidden names back, now that the template's own have become aliases."""
+        codes = re.compile(self._secret + r"(\d{6})")
+
+        def revealed(text: str) -> str:
+            return codes.sub(lambda match: self._names[int(match[1])], text)
+
+        text = written.text
+        names = (self._names[int(number)] for number in codes.findall(text))
+        written.spelt_token = next((name for name in names if name not in MARKERS.values()), None)
+        written.answers = [(len(revealed(text[:start])), len(revealed(text[:end]))) for start, end in written.answers]
+        written.text = revealed(text)
 
 
-def fit_to_length(sample: Sample, seq_length: int, encoders: Mapping[str, MediaEncoder], *, truncate: bool) -> Sample:
-    """Returns the sample within `seq_length`, or raises DataError with the length that it needs."""
-    if len(sample) <= seq_length:
-        return sample
-    problem = f"it needs {len(sample)} tokens, but data.seq_length is {seq_length}"
-    for item in sample.media:
-        if item.start + item.length > seq_length:
-            kind = MODALITIES[encoders[item.encoder].modality].noun
-            raise DataError(f"{problem}, and {kind} is never cut. Raise data.seq_length.")
-    if sample.targets.any() and not sample.targets[:seq_length].any():
-        raise DataError(f"{problem}, which ends before the first answer. Raise data.seq_length.")
-    if not truncate:
-        raise DataError(f"{problem}. Raise data.seq_length, or set data.truncate=true to cut the end off.")
-    return Sample(sample.tokens[: seq_length + 1].copy(), sample.targets[:seq_length].copy(), sample.media)
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool call with its arguments as the mapping that templates expect. OpenAI's are JSON text."""
+    function = call.get("function") or call
+    if not isinstance(text := function.get("arguments"), str):
+        return call
+    if not isinstance(arguments := from_json(text.strip() or "{}"), dict):
+        raise DataError(f"the arguments of its call of {function['name']!r:.80} are {text!r:.80}, not a JSON object.")
+    parsed = function | {"arguments": arguments}
+    return parsed if function is call else call | {"function": parsed}
+
+
+def _dropped_text(messages: list[Message], number: int, answer: str) -> dict[str, object]:
+    """Returns the part of an answer's content that the template has left out, under a name for it.
+
+    Reasoning in earlier answers is not reported: templates drop it there, as the model will meet it.
+    """
+    if not isinstance(content := messages[number]["content"], str):
+        return {}
+    reasoning, _, reply = (part.strip() for part in content.rpartition(_END_OF_REASONING))
+    if "tool_calls" in messages[number] and reply[-16:] not in answer:
+        return {"messages[].content beside tool_calls": reply}
+    if number + 1 == len(messages) and (reasoning := reasoning.removeprefix("<think>").strip())[-16:] not in answer:
+        return {"messages[].content within <think>": reasoning}
+    return {}

@@ -1,12 +1,10 @@
-"""Tokenizes a text document piece by piece."""
+"""Cuts long documents into pieces for the tokenizer, and documents with media into samples."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .vocabulary import Vocabulary
+from ..sample import Sample
+from ..settings import DataError
 
 _PIECE_CHARACTERS = 1 << 18
 _LONGEST_PIECE = 1 << 22
@@ -14,15 +12,8 @@ _LINE_START = re.compile(r"(?<=\n)\S")
 _WORD_END = re.compile(r"(?<=\S) |\Z")
 
 
-def encode_document(chunks: Iterable[str], vocabulary: Vocabulary) -> Iterator[NDArray[np.int32]]:
-    """Yields a document's ids in pieces: BOS if the tokenizer adds one, the text, and EOS."""
-    yield np.array(vocabulary.document_start, dtype=np.int32)
-    for piece in _pieces(chunks):
-        yield vocabulary.real_ids(vocabulary.encode(piece))
-    yield np.array([vocabulary.eos_id], dtype=np.int32)
-
-
-def _pieces(chunks: Iterable[str]) -> Iterator[str]:
+def text_pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """Yields a document's text in pieces that are tokenized apart. There is at least one."""
     # The tokenizer holds hundreds of bytes per token while it works, so a long text goes in between lines, or words.
     text = ""
     for chunk in chunks:
@@ -33,3 +24,21 @@ def _pieces(chunks: Iterable[str]) -> Iterator[str]:
             yield text[: cut.start()]
             text = text[cut.start() :]
     yield text
+
+
+def cut_document(document: Sample, seq_length: int) -> list[Sample]:
+    """Returns consecutive samples of at most `seq_length` tokens, cut anywhere but inside a media item."""
+    samples, start = [], 0
+    while start < len(document):
+        end = min(start + seq_length, len(document))
+        for item in document.media:
+            if item.length > seq_length:
+                raise DataError(
+                    f"{item.path} needs {item.length} tokens, but data.seq_length is {seq_length}. Raise it."
+                )
+            if item.start < end < item.start + item.length:
+                end = item.start
+        media = tuple(item._replace(start=item.start - start) for item in document.media if start <= item.start < end)
+        samples.append(Sample(document.tokens[start : end + 1], document.targets[start:end], media))
+        start = end
+    return samples

@@ -1,9 +1,11 @@
 """Loads the built-in byte tokenizer or a Hugging Face one, and settles its chat template."""
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MARKERS
 from ..settings import DataError
 
 _BYTES_TEMPLATE = (
@@ -28,13 +30,21 @@ CAPTION_TEMPLATE = (
     "{% endfor %}"
 )
 
-# Goes before a processor's template, which reads each message as a list of typed parts.
+# Goes before a processor's template, which reads each message as a list of typed parts. The markers in KINDS become
+# media parts, and lose the newline that stands for a part's end.
 _AS_TYPED_PARTS = (
-    "{% set typed = namespace(messages=[]) %}{% for message in messages %}"
-    "{% set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}"
-    "{% set typed.messages = typed.messages + [{'role': message.role, 'content': parts}] %}"
+    "{% set typed = namespace(messages=[], text='', parts=[]) %}{% for message in messages %}"
+    "{% set typed.parts = message.content %}{% if message.content is string %}"
+    "{% set typed.text = message.content %}{% set typed.parts = [] %}"
+    "{% for kind in KINDS if message.role == 'user' %}{% set marker = '<' + kind + '>' %}"
+    "{% set typed.text = typed.text.replace(marker + '\\n', marker).replace(marker, '\\ue003' + marker + '\\ue003') %}"
+    "{% endfor %}{% for piece in typed.text.split('\\ue003') if piece or not typed.text %}"
+    "{% set is_media = message.role == 'user' and piece[1:-1] in KINDS and piece[0] + piece[-1] == '<>' %}"
+    "{% set typed.parts = typed.parts + [{'type': piece[1:-1]} if is_media else {'type': 'text', 'text': piece}] %}"
+    "{% endfor %}{% endif %}{% set typed.messages = typed.messages + [dict(message, content=typed.parts)] %}"
     "{% endfor %}{% set messages = typed.messages %}"
 )
+_PROBE = "\ue001"
 
 
 def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTokenizerFast:
@@ -49,21 +59,38 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTok
         template = chat_template or template_of(tokenizer)
     else:
         raise DataError(f"data.chat_template is {chat_template!r:.80}, which is neither 'plain' nor a Jinja template.")
-    if not _writes_text(tokenizer, template) and _writes_text(tokenizer, _AS_TYPED_PARTS + template):
-        template = _AS_TYPED_PARTS + template
+    if _PROBE not in _trial(tokenizer, template, _PROBE) and writes_typed_text(tokenizer, template):
+        template = _AS_TYPED_PARTS.replace("KINDS", repr(typed_modalities(tokenizer, template))) + template
     tokenizer.chat_template = template
     return tokenizer
 
 
-def _writes_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
-    """Tells whether the template writes a message whose content is a string."""
-    messages = [{"role": role, "content": "\ue001"} for role in ("user", "assistant")]
+def writes_typed_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
+    """Tells whether the template takes content as a list of typed parts. Another prints the list, or fails."""
+    written = _trial(tokenizer, template, [{"type": "text", "text": _PROBE}])
+    return _PROBE in written and '"type"' not in written
+
+
+def typed_modalities(tokenizer: PreTrainedTokenizerFast, template: str) -> list[ModalityName]:
+    """Returns the modalities whose typed parts the template writes as their marker."""
+    text = {"type": "text", "text": _PROBE}
+    return [
+        modality
+        for modality, marker in MARKERS.items()
+        if _trial(tokenizer, template, [{"type": modality}, text]).count(marker) == 1
+    ]
+
+
+def _trial(tokenizer: PreTrainedTokenizerFast, template: str, question: object) -> str:
+    """Returns what the template makes of a question and an answer in the same shape, or "" if it refuses."""
+    answer = "A" if isinstance(question, str) else [{"type": "text", "text": "A"}]
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     try:
-        return "\ue001" in tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
     except TemplateSyntaxError as error:
         raise DataError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
-    except (TemplateError, TypeError):
-        return False
+    except Exception:  # A template is code, and may raise anything.
+        return ""
 
 
 def _pretrained_tokenizer(name: str) -> PreTrainedTokenizerFast:
@@ -81,6 +108,10 @@ def _pretrained_tokenizer(name: str) -> PreTrainedTokenizerFast:
 
 def template_of(tokenizer: PreTrainedTokenizerFast) -> str:
     """Returns the tokenizer's template, or a plain one for a base model that has none."""
+    if isinstance(named := tokenizer.chat_template, dict) and named.keys() >= {"default", "tool_use"}:
+        # As one template, which chooses as transformers does. Jinja drops a newline at the end of each.
+        with_tools, default = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+        return "{% if tools +%}" + with_tools + "{%+ else +%}" + default + "{%+ endif %}"
     if tokenizer.chat_template:
         return tokenizer.get_chat_template()
     return _opening(tokenizer) + _FALLBACK_TEMPLATE

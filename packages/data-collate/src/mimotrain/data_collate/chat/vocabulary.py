@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,34 +37,40 @@ class Vocabulary:
 
         added = self._backend.get_added_tokens_decoder()
         special = {token.content: token for token in added.values() if token.special}
-        self.special_pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+        self.special_tokens = frozenset(special)
+        self.special_pattern = pattern_of(special)
         # Features are placed by position, so a tokenizer with no token for a marker need not grow.
         real_ids = dict.fromkeys(MARKERS.values(), self.pad_id)
         real_ids |= {token.content: token_id for token_id, token in added.items() if token.special}
         self._special_ids = {real_ids[text] for text in special} - {tokenizer.unk_token_id}
         secret = uuid.uuid4().hex[:12]
         self.aliases = {text: f"\ue000{secret}{number}\ue000" for number, text in enumerate(real_ids)}
+        self.alias_pattern = f"\ue000{secret}\\d+\ue000"
         self._backend.add_tokens([_renamed(special.get(text), alias) for text, alias in self.aliases.items()])
         ids = {token.content: token_id for token_id, token in self._backend.get_added_tokens_decoder().items()}
         self.alias_ids = {text: ids[alias] for text, alias in self.aliases.items()}
         self._real_ids = np.arange(max(self.alias_ids.values()) + 1, dtype=np.int32)
         self._real_ids[list(self.alias_ids.values())] = list(real_ids.values())
 
-    def activate(self, template_text: str) -> str:
-        """Turns the special tokens in trusted text into their aliases."""
-        return re.sub(self.special_pattern, lambda match: self.aliases[match[0]], template_text)
+    def activate(self, trusted_text: str, pattern: re.Pattern[str] | None = None) -> str:
+        """Turns the special tokens in trusted text, or those of them and the markers in `pattern`, into aliases."""
+        return (pattern or self.special_pattern).sub(lambda match: self.aliases[match[0]], trusted_text)
 
     def encode(self, text: str) -> Encoding:
         """Encodes text. Aliases get ids of their own, which `real_ids` replaces."""
         return self._backend.encode(text, add_special_tokens=False)
 
-    def real_ids(self, encoding: Encoding) -> NDArray[np.int32]:
+    def real_ids(self, ids: list[int]) -> NDArray[np.int32]:
         """Returns an encoding's ids in the original tokenizer, [tokens]."""
-        ids = encoding.ids
         # A Unigram or word-level model can hold a special token as an ordinary piece, and match it without an alias.
         if leaked := self._special_ids.intersection(ids):
             raise DataError(f"this tokenizer cannot write {self._backend.id_to_token(min(leaked))!r} as plain text.")
         return self._real_ids[ids]
+
+
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that finds any of these tokens, the longest first, as a tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _renamed(token: AddedToken | None, alias: str) -> AddedToken:

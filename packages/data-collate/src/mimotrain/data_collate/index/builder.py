@@ -1,42 +1,42 @@
-"""Reads every record once, and writes its tokens and sizes to a store."""
+"""Reads every record once, has workers tokenize them, and writes the results to a store in order."""
 
+import pickle
 import sys
-from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import batched, chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from transformers import PreTrainedTokenizerFast
 
-from ..chat.conversations import ConversationTokenizer, fit_to_length
-from ..chat.documents import encode_document
-from ..chat.vocabulary import Vocabulary
-from ..modalities.files import Span
+from ..chat.documents import text_pieces
+from ..chat.samples import SampleTokenizer
 from ..modalities.media_encoder import MediaEncoder
 from ..modalities.registry import MODALITIES
 from ..readers.base import ReadOptions, RecordReader
 from ..readers.megatron import MegatronReader, TokenFile
 from ..readers.plain_text import PlainTextReader
-from ..records.base import Conversation, Document
-from ..records.media_finder import MediaFinder
 from ..records.record import ParseOptions
-from ..records.registry import parse_record
-from ..sample import Sample, padding_sample
+from ..records.registry import known_columns
 from ..settings import DataError, DataSettings, Source
 from ..sources.data_files import DataFile
-from .media_watch import MediaWatch
+from .notes import Notes
 from .store import StoreWriter
+from .stretch import RawRecord, Stretch, StretchBuilder, TextPiece
 from .synthetic import synthetic_samples
+from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 2
-_SETTINGS = {"columns", "caption_prompt", "seq_length", "truncate", "max_audio_seconds", "max_record_characters"}
-_EXCHANGE_CHARACTERS = 1000
+_VERSION = 3
+_SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
+_SETTINGS |= {"max_audio_seconds", "max_record_characters"}
+_RECORDS_PER_STRETCH = 1024
+_BYTES_PER_STRETCH = 1 << 20
 _WINDOWS_AT_ONCE = 1 << 20
-_RECENT_MEDIA = 32
 
 type SourceFiles = Sequence[tuple[Source, Sequence[DataFile]]]
 
@@ -62,11 +62,20 @@ def index_identity(
     ]
 
 
+class _Task(NamedTuple):
+    """The entries of one stretch, on their way to a worker."""
+
+    source: int
+    entries: list[bytes]
+    """Pickled one by one, which measures them, and keeps them from a `preprocess` that reuses its objects."""
+    ends_source: bool
+
+
 class IndexBuilder:
     """Tokenizes every record into the index.
 
-    A source's samples are its conversations, then windows of its documents. Bad records keep their ids, so that fixing
-    one renumbers no other.
+    A source's samples are its records, then windows of its documents without media. Bad records keep their ids, so
+    that fixing one renumbers no other. Files are read, and `preprocess` is run, in this process alone.
     """
 
     def __init__(
@@ -77,149 +86,123 @@ class IndexBuilder:
         encoders: Mapping[str, MediaEncoder],
     ) -> None:
         self._writer, self._settings, self._encoders = writer, settings, encoders
-        self._tokenizer_size = len(tokenizer)
-        self._vocabulary = Vocabulary(tokenizer)
-        self._chat = ConversationTokenizer(tokenizer, self._vocabulary, encoders, settings)
-        self._watch = MediaWatch(writer)
-        self._samples = self._records = self._media = 0
-        self._recent_media: dict[bytes, int] = {}
+        self._tokenizer, self._tokenizer_size = SampleTokenizer(tokenizer, encoders, settings), len(tokenizer)
         self._sections: list[dict[str, Any]] = []
-        self._warnings: list[str] = []
-        columns = "Indexing", BarColumn(), TextColumn("{task.completed:,} read"), TimeElapsedColumn()
-        self._progress = Progress(
-            *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-        )
-        self._task = self._progress.add_task("", total=None)
 
     def run(self, sources: SourceFiles) -> None:
-        sizes = []
-        with self._progress:
-            for source, files in sources:
-                before = self._samples
-                self._add_source(source, files)
-                sizes.append(self._samples - before)
-        self._watch.flush()
-        manifest = {"parts": self._sections, "sources": sizes, "warnings": self._warnings}
-        self._writer.finish(manifest | {"pad_id": self._vocabulary.pad_id})
-
-    def _with_progress[T](self, items: Iterable[T]) -> Iterator[T]:
-        for item in items:
-            self._progress.advance(self._task)
-            yield item
-
-    def _add_source(self, source: Source, files: Sequence[DataFile]) -> None:
+        """Builds the index of these sources, and finishes the store."""
         settings = self._settings
-        first_record, first_token = self._records, self._text_tokens
-        if source.synthetic:
-            samples = synthetic_samples(source.synthetic, settings, self._tokenizer_size, self._encoders)
-            for number, sample in enumerate(self._with_progress(samples), start=1):
-                self._add_record(f"synthetic sample {number}", sample)
+        options = [self._parse_options(source) for source, _ in sources]
+
+        def build(task: _Task) -> tuple[_Task, int, Stretch]:
+            stretch = StretchBuilder(self._tokenizer, self._encoders, settings, options[task.source]).build(
+                task.entries
+            )
+            return task._replace(entries=[]), len(task.entries), stretch
+
+        tasks = (task for n, (_, files) in enumerate(sources) for task in _tasks(n, _entries(files, options[n])))
+        warnings = [
+            f"data.chat_template_kwargs: the chat template has no variable {name!r}, so it has no effect."
+            for name in settings.chat_template_kwargs
+            if not self._tokenizer.template.mentions(name)
+        ]
+        bounds, notes, first_record, first_token = [0], Notes(), 0, 0
+        with _progress_bar() as progress, closing(map_in_order(build, tasks, settings.index_workers)) as results:
+            bar = progress.add_task("", total=None)
+            for task, count, stretch in results:
+                self._write(stretch)
+                notes.merge(stretch.notes)
+                progress.advance(bar, count)
+                if task.ends_source:
+                    source, files = sources[task.source]
+                    self._finish_source(source, files, first_record, first_token)
+                    warnings += notes.warnings(str(source), settings.seq_length)
+                    bounds.append(self._count("lengths", 4))
+                    notes, first_record, first_token = Notes(), self._count("tokens.ends", 8), self._count("text", 4)
+        sizes = [end - start for start, end in pairwise(bounds)]
+        pad_id = self._tokenizer.vocabulary.pad_id
+        self._writer.finish({"sections": self._sections, "sources": sizes, "warnings": warnings, "pad_id": pad_id})
+
+    def _parse_options(self, source: Source) -> ParseOptions:
+        settings = self._settings
         columns = settings.columns if source.columns is None else source.columns
-        options = ParseOptions(columns, self._chat.modalities, settings.caption_prompt, settings.max_record_characters)
-        for file in files:
-            if isinstance(file.reader, PlainTextReader):
-                self._add_text_file(Path(file.name), file.reader)
-            elif isinstance(file.reader, RecordReader):
-                self._add_records(file, options)
-        self._sections.append({"kind": "records", "first": first_record, "count": self._records - first_record})
-        self._add_windows({"kind": "text", "first": first_token}, self._text_tokens - first_token)
+        return ParseOptions(
+            columns, self._tokenizer.modalities, settings.caption_prompt, settings.max_record_characters
+        )
+
+    def _count(self, column: str, item_bytes: int) -> int:
+        """Returns the number of values written to a column so far."""
+        return self._writer.sizes[column] // item_bytes
+
+    def _write(self, stretch: Stretch) -> None:
+        shifts = {
+            "bad": self._count("lengths", 4),
+            "document-starts": self._count("text", 4),
+            "first-media": self._count("media.ends", 8),
+        }
+        self._writer.extend(stretch.columns, shifts)
+
+    def _finish_source(self, source: Source, files: Sequence[DataFile], first_record: int, first_token: int) -> None:
+        """Adds the samples that need no tokenizing, and the source's sections."""
+        if source.synthetic:
+            samples = synthetic_samples(source.synthetic, self._settings, self._tokenizer_size, self._encoders)
+            for some in batched(enumerate(samples, start=1), _RECORDS_PER_STRETCH):
+                stretch, media_rows = Stretch(self._encoders), dict[bytes, int]()
+                for number, sample in some:
+                    stretch.add_sample(f"synthetic sample {number}", sample, media_rows)
+                self._write(stretch)
+        records = self._count("tokens.ends", 8) - first_record
+        self._sections.append({"kind": "records", "first": first_record, "count": records})
+        self._add_windows({"kind": "text", "first": first_token}, self._count("text", 4) - first_token)
         for file in files:
             if isinstance(file.reader, MegatronReader):
-                section = {"kind": "tokenized", "name": file.name, "path": str(Path(file.name).absolute())}
-                self._add_windows(section, TokenFile(file.name).check(self._tokenizer_size))
-
-    def _add_records(self, file: DataFile, options: ParseOptions) -> None:
-        finder, seq_length = MediaFinder(file.media_root), self._settings.seq_length
-        before, truncated = self._records, 0
-        records = file.records(ReadOptions(options.known_columns, options.max_characters))
-        for position, record in self._with_progress(records):
-            record_id = record.get("id") if isinstance(record, dict) else None
-            name = f"{file.name}, {position}" + ("" if record_id in (None, "") else f" (id {record_id!r:.80})")
-            finder.looked_at.clear()
-            try:
-                parsed = parse_record(record, options, finder)
-                if isinstance(parsed, Document):
-                    if parsed.text.strip():
-                        self._add_document(name, list(encode_document([parsed.text], self._vocabulary)))
-                    continue
-                whole = self._chat.encode(parsed)
-                sample = fit_to_length(whole, seq_length, self._encoders, truncate=self._settings.truncate)
-            except DataError as error:
-                self._writer.append("bad", array("q", [self._samples]))
-                self._writer.add_json("causes", f"{name}: {error}")
-                self._add_record(name, padding_sample(self._vocabulary.pad_id, 0))
-                self._watch.add(finder.looked_at, usable=False)
-            else:
-                self._add_record(name, sample, _first_exchange(parsed))
-                self._watch.add(finder.looked_at, usable=True)
-                truncated += len(whole) > seq_length
-        if truncated:
-            count = self._records - before
-            self._warnings.append(f"{file.name}: cut {truncated} of {count} conversations to {seq_length} tokens.")
-
-    def _add_record(self, name: str, sample: Sample, exchange: tuple[str, str] | None = None) -> None:
-        writer = self._writer
-        writer.add_row("tokens", sample.tokens.tobytes())
-        writer.add_row("flags", sample.targets.tobytes())
-        media = [[*item[:-1], self._store_media(item.content)] for item in sample.media]
-        writer.add_json("details", [name, exchange, media])
-        writer.append("lengths", array("i", [len(sample)]))
-        writer.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
-        for number, encoder in enumerate(self._encoders):
-            counts = [item.length for item in sample.media_for(encoder)]
-            writer.add_row(f"items-{number}", array("i", counts))
-            writer.append(f"placeholders-{number}", array("i", [sum(counts)]))
-        self._records += 1
-        self._samples += 1
-
-    def _store_media(self, content: bytes | memoryview | Span | None) -> int | Span | None:
-        """Copies media that cannot be reached in place, and returns their row."""
-        if content is None or isinstance(content, Span):
-            return content
-        if (content := bytes(content)) not in self._recent_media:
-            if len(self._recent_media) == _RECENT_MEDIA:
-                self._recent_media.clear()
-            self._writer.add_row("media", content)
-            self._recent_media[content] = self._media
-            self._media += 1
-        return self._recent_media[content]
-
-    @property
-    def _text_tokens(self) -> int:
-        return self._writer.sizes["text"] // np.dtype(np.int32).itemsize
-
-    def _add_text_file(self, path: Path, reader: PlainTextReader) -> None:
-        if any(chunk.strip() for chunk in reader.chunks(path)):
-            try:
-                self._add_document(
-                    str(path), self._with_progress(encode_document(reader.chunks(path), self._vocabulary))
-                )
-            except DataError as error:
-                raise DataError(f"{path}: {error}" if str(path) not in str(error) else str(error)) from error
-
-    def _add_document(self, name: str, pieces: Iterable[np.ndarray]) -> None:
-        self._writer.append("document-starts", array("q", [self._text_tokens]))
-        self._writer.add_json("documents", name)
-        for piece in pieces:
-            self._writer.append("text", piece.tobytes())
+                path, size = str(Path(file.name).absolute()), self._tokenizer_size
+                section = {"kind": "tokenized", "name": file.name, "path": path, "tokenizer_size": size}
+                self._add_windows(section, TokenFile(file.name, size).check())
 
     def _add_windows(self, section: dict[str, Any], tokens: int) -> None:
         """Adds the sizes of the windows that a sequence of `tokens` tokens is cut into."""
         seq_length = self._settings.seq_length
         starts = range(0, tokens - 1, seq_length)
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
-            some = starts[first : first + _WINDOWS_AT_ONCE]
-            lengths = np.minimum(tokens - 1 - np.arange(some.start, some.stop, some.step), seq_length).astype(np.int32)
-            self._writer.append("lengths", lengths.tobytes())
-            self._writer.append("targets", lengths.tobytes())
-            for number in range(len(self._encoders)):
-                self._writer.append(f"placeholders-{number}", bytes(lengths.nbytes))
-                self._writer.add_empty_rows(f"items-{number}", len(lengths))
+            some, stretch = starts[first : first + _WINDOWS_AT_ONCE], Stretch(self._encoders)
+            lengths = np.minimum(tokens - 1 - np.arange(some.start, some.stop, some.step), seq_length)
+            stretch.add_windows(lengths.astype(np.int32))
+            self._write(stretch)
         self._sections.append(section | {"tokens": tokens, "count": len(starts)})
-        self._samples += len(starts)
 
 
-def _first_exchange(conversation: Conversation) -> tuple[str, str]:
-    """Returns the start of the first question and of the first answer."""
-    first = {turn.role: turn.text[:_EXCHANGE_CHARACTERS] for turn in reversed(conversation.turns)}
-    return first.get("user", ""), first.get("assistant", "")
+def _entries(files: Sequence[DataFile], options: ParseOptions) -> Iterator[bytes]:
+    """Yields the pickled records and pieces of text of a source's files."""
+    read_options = ReadOptions(known_columns(options), options.max_characters)
+    for file in files:
+        if isinstance(file.reader, RecordReader):
+            for position, value in file.records(read_options):
+                record = RawRecord(f"{file.name}, {position}", value, file.media_root)
+                try:
+                    entry = pickle.dumps(record)
+                except Exception as error:  # `preprocess` may return any object.
+                    entry = pickle.dumps(record._replace(value=DataError(f"it is not plain data: {error}")))
+                yield entry
+        elif isinstance(file.reader, PlainTextReader) and any(map(str.strip, file.reader.chunks(Path(file.name)))):
+            pieces = pairwise(chain(text_pieces(file.reader.chunks(Path(file.name))), [None]))
+            for number, (text, following) in enumerate(pieces):
+                yield pickle.dumps(TextPiece(file.name, text or "", is_first=not number, is_last=following is None))
+
+
+def _tasks(source: int, entries: Iterator[bytes]) -> Iterator[_Task]:
+    """Groups a source's entries into stretches. Where they end depends on the data alone."""
+    group: list[bytes] = []
+    size = 0
+    for entry in entries:
+        group.append(entry)
+        size += len(entry)
+        if len(group) == _RECORDS_PER_STRETCH or size >= _BYTES_PER_STRETCH:
+            yield _Task(source, group, ends_source=False)
+            group, size = [], 0
+    yield _Task(source, group, ends_source=True)
+
+
+def _progress_bar() -> Progress:
+    columns = "Indexing", BarColumn(), TextColumn("{task.completed:,} read"), TimeElapsedColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MODALITIES
 from ..sources.discovery import file_stamp
-from .store import Store, StoreWriter
-
-_PATHS_PER_ROW = 4096
+from .store import Columns, Store
 
 
 class MediaWatch:
@@ -18,8 +16,7 @@ class MediaWatch:
     One that is overwritten is decoded as it is then. Clips and the files of bad records are looked at on every start.
     """
 
-    def __init__(self, writer: StoreWriter) -> None:
-        self._writer = writer
+    def __init__(self) -> None:
         self._pending: dict[str, dict[str, list[int] | None]] = {"stamps": {}, "images": {}, "folders": {}}
 
     def add(self, files: Iterable[tuple[str, ModalityName]], *, usable: bool) -> None:
@@ -31,13 +28,12 @@ class MediaWatch:
                     self._pending["folders"][folder] = file_stamp(folder)
             else:
                 self._pending["stamps"][path] = file_stamp(path)
-        if sum(map(len, self._pending.values())) >= _PATHS_PER_ROW:
-            self.flush()
 
-    def flush(self) -> None:
+    def write(self, columns: Columns) -> None:
+        """Adds all that was noted to a stretch of the index."""
         for column, paths in self._pending.items():
-            self._writer.add_json(column, paths)
-            paths.clear()
+            if paths:
+                columns.add_json(column, paths)
 
 
 def media_changed(store: Store) -> bool:

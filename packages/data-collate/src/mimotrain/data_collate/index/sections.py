@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..modalities.files import MediaItem, Span
+from ..modalities.files import MediaItem, Span, TimeRange
 from ..readers.megatron import TokenFile
 from ..sample import Sample
 from .store import Store
@@ -33,9 +33,10 @@ class _Records:
 
     def sample(self, number: int) -> Sample:
         store, row = self.store, self.first + number
-        media = (
-            MediaItem(*item)._replace(content=self._content(content)) for *item, content in self._details(number)[2]
-        )
+        media = [
+            MediaItem(*item)._replace(content=self._content(row, content), time_range=times and TimeRange(*times))
+            for *item, content, times in self._details(number)[2]
+        ]
         return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
 
     def name_of(self, number: int) -> str:
@@ -48,8 +49,10 @@ class _Records:
     def _details(self, number: int) -> Any:
         return self.store.json("details", self.first + number)
 
-    def _content(self, kept: int | list | None) -> memoryview | Span | None:
-        return self.store.row("media", kept).data if isinstance(kept, int) else Span(*kept) if kept else None
+    def _content(self, row: int, stored: int | list | None) -> memoryview | Span | None:
+        if isinstance(stored, int):  # A row of `media`, counted from the first of the record's stretch.
+            return self.store.row("media", int(self.store.column("first-media", np.int64)[row]) + stored).data
+        return Span(*stored) if stored else None
 
 
 @dataclass
@@ -89,11 +92,11 @@ class _Windows:
 def read_sections(store: Store, seq_length: int) -> list[Section]:
     """Returns the store's sections, in the order of their sample ids."""
     sections: list[Section] = []
-    for section in store.manifest["parts"]:
+    for section in store.manifest["sections"]:
         if section["kind"] == "records":
             sections.append(_Records(store, section["first"], section["count"]))
         else:
-            file = TokenFile(section["path"]) if section["kind"] == "tokenized" else None
+            file = TokenFile(section["path"], section["tokenizer_size"]) if section["kind"] == "tokenized" else None
             sections.append(
                 _Windows(
                     store,

@@ -3,8 +3,8 @@
 import json
 import mmap
 from array import array
-from collections import Counter
-from collections.abc import Buffer
+from collections import Counter, defaultdict
+from collections.abc import Buffer, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,8 +14,29 @@ from numpy.typing import NDArray
 _MANIFEST = "manifest.json"
 
 
+class Columns:
+    """A stretch of a store's columns, in memory. A column of rows has their ends, in bytes, in `NAME.ends`."""
+
+    def __init__(self) -> None:
+        self.data: defaultdict[str, bytearray] = defaultdict(bytearray)
+
+    def append(self, column: str, values: Buffer) -> None:
+        self.data[column] += memoryview(values)
+
+    def add_row(self, column: str, values: Buffer) -> None:
+        """Appends a row of any length, for `Store.row`."""
+        self.append(column, values)
+        self.append(f"{column}.ends", array("q", [len(self.data[column])]))
+
+    def add_empty_rows(self, column: str, count: int) -> None:
+        self.append(f"{column}.ends", array("q", [len(self.data[column])]) * count)
+
+    def add_json(self, column: str, value: object) -> None:
+        self.add_row(column, json.dumps(value).encode())
+
+
 class StoreWriter:
-    """Appends to the columns of a new store. A column of rows has a second, `NAME.ends`, with their ends in bytes."""
+    """Writes a new store, stretch by stretch."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -23,21 +44,14 @@ class StoreWriter:
         self.sizes = Counter[str]()
         """Each column's bytes so far."""
 
-    def append(self, column: str, values: Buffer) -> None:
-        if column not in self._files:
-            self._files[column] = open(self._folder / column, "wb", buffering=1 << 16)  # noqa: SIM115
-        self.sizes[column] += self._files[column].write(values)
-
-    def add_row(self, column: str, values: Buffer) -> None:
-        """Appends a row of any length, for `Store.row`."""
-        self.append(column, values)
-        self.append(f"{column}.ends", array("q", [self.sizes[column]]))
-
-    def add_empty_rows(self, column: str, count: int) -> None:
-        self.append(f"{column}.ends", array("q", [self.sizes[column]]) * count)
-
-    def add_json(self, column: str, value: object) -> None:
-        self.add_row(column, json.dumps(value).encode())
+    def extend(self, columns: Columns, shifts: Mapping[str, int]) -> None:
+        """Appends a stretch. `shifts` are added to the int64 columns whose values count from the stretch's start."""
+        shifts = {f"{name}.ends": self.sizes[name] for name in columns.data} | dict(shifts)
+        for name, data in columns.data.items():
+            if name not in self._files:
+                self._files[name] = open(self._folder / name, "wb")  # noqa: SIM115
+            shifted = (np.frombuffer(data, np.int64) + shifts[name]).tobytes() if name in shifts else data
+            self.sizes[name] += self._files[name].write(shifted)
 
     def finish(self, manifest: dict[str, Any]) -> None:
         """Closes the columns and writes the manifest, which makes the store complete."""

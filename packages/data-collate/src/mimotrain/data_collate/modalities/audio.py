@@ -1,5 +1,6 @@
 """The audio modality. soundfile and soxr load native libraries, so they are imported when first needed."""
 
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ _MISSING_BYTES = re.compile(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", 
 # A program that writes to a pipe cannot go back to fill in the size, and declares about 2 or 4 GiB.
 _STREAMED_BYTES = 0x7F000000
 _UNKNOWN_FRAMES = 2**63 - 1
+_ROUNDING_SECONDS = 0.05
 
 
 class AudioModality(Modality):
@@ -31,6 +33,7 @@ class AudioModality(Modality):
     noun = "an audio clip"
     extensions = ("wav", "flac", "ogg", "opus", "mp3", "aif", "aiff", "m4a", "aac")
     keys = ("audio", "audios")
+    other_keys = ("audio_filepath", "audio_path", "audio_paths", "audio_file", "audio_files", "audio_url", "wav")
     part_types = ("audio", "audio_url")
     probe_reads_file = True
 
@@ -88,7 +91,46 @@ def measure_audio(clip: MediaFile) -> Duration:
         raise DataError(f"audio {path} does not state its length, and may be cut short. Save it again.")
     if not duration.frames:
         raise DataError(f"audio {path} holds no samples.")
-    return duration
+    return Duration(len(_frames_meant(clip, duration)), duration.rate)
+
+
+def encode_samples(samples: object, rate: object) -> bytes:
+    """Returns a WAV file of decoded audio, as `datasets` stores it: [frames] or [channels, frames]."""
+    import soundfile
+
+    try:
+        values = np.asarray(samples)
+    except ValueError:
+        values = np.empty(0)
+    if values.dtype.kind not in "fi" or values.ndim not in (1, 2) or not values.size:
+        raise DataError("its audio 'array' is not a list of samples.")
+    if not isinstance(rate, int | float) or not 1 <= rate < 2**31:
+        raise DataError(f"its audio 'array' has the sampling_rate {rate!r:.40}, not a positive number.")
+    if values.dtype.kind == "i" and np.abs(values).max() > 1:
+        raise DataError("its audio 'array' holds whole numbers. Scale them to between -1 and 1 with preprocess.")
+    mono = values if values.ndim == 1 else values.mean(axis=int(np.argmin(values.shape)))
+    soundfile.write(buffer := io.BytesIO(), mono.astype(np.float32), int(rate), "FLOAT", format="WAV")
+    # libsndfile stamps the time into this chunk, which would make two builds of an index differ.
+    return re.sub(rb"(?s)(PEAK.{8}).{4}", rb"\1\0\0\0\0", buffer.getvalue(), count=1)
+
+
+def _frames_meant(clip: MediaFile, whole: Duration) -> range:
+    """Returns the frames of a clip's time range. Raises DataError if the file does not hold them."""
+    if clip.time_range is None:
+        return range(whole.frames)
+    (start, duration), seconds = clip.time_range, whole.frames / whole.rate
+    # A duration alone may be rounded to whole seconds, and a clip that is already cut keeps its times in the source.
+    if duration and (duration > seconds - 1 if start is None else abs(duration - seconds) <= _ROUNDING_SECONDS):
+        return range(whole.frames)
+    start = start or 0
+    end = start + duration if duration else seconds
+    frames = range(0)
+    if start < end <= seconds + _ROUNDING_SECONDS:
+        first = round(start * whole.rate)
+        frames = range(first, min(first + round((end - start) * whole.rate), whole.frames))
+    if not frames:
+        raise DataError(f"audio {clip.path} lasts {seconds:.7g} s, and has no part from {start:g} s to {end:g} s.")
+    return frames
 
 
 def read_audio(source: MediaFile, rate: int, size: int) -> NDArray[np.float32]:
@@ -96,9 +138,12 @@ def read_audio(source: MediaFile, rate: int, size: int) -> NDArray[np.float32]:
     import soxr
 
     with _open(source) as file:
-        if Duration(file.frames, file.samplerate).samples_at(rate) != size:
+        frames = _frames_meant(source, Duration(file.frames, file.samplerate))
+        if Duration(len(frames), file.samplerate).samples_at(rate) != size:
             raise DataError("its length has changed since it was indexed. Start again, and it is indexed anew.")
-        channels = file.read(file.frames, dtype="float32", always_2d=True)
+        if frames.start:
+            file.seek(frames.start)
+        channels = file.read(len(frames), dtype="float32", always_2d=True)
         found = Duration(len(channels), file.samplerate)
     if found.samples_at(rate) != size:
         raise DataError(f"it decodes to {found.frames / found.rate:g} s, but its header gave {size / rate:g} s.")

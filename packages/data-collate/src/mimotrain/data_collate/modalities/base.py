@@ -21,6 +21,8 @@ class Modality(ABC):
     """The extensions of its files, in lower case and without the dot."""
     keys: tuple[str, ...]
     """The keys under which a record lists its files."""
+    other_keys: tuple[str, ...]
+    """Keys that are read in place of those, where a record has nothing under them."""
     part_types: tuple[str, ...]
     """The values of `type` that make a part of a turn one of its items."""
     probe_reads_file: bool

@@ -12,12 +12,22 @@ class Span(NamedTuple):
     size: int
 
 
+class TimeRange(NamedTuple):
+    """The part of a clip that a record means, in seconds."""
+
+    start: float | None
+    """None if the record gives only a duration, which may be a rounded note of the whole clip's."""
+    duration: float | None
+    """None for all that follows `start`."""
+
+
 class MediaFile(NamedTuple):
     """An encoded image or clip."""
 
     path: str
     """The file's path. Where there is `content`, it is only a name for messages."""
     content: bytes | memoryview | Span | None = None
+    time_range: TimeRange | None = None
 
     def opened(self) -> str | io.BytesIO:
         """Returns the path or a stream of the bytes, either of which a decoder takes."""
@@ -41,7 +51,8 @@ class MediaItem(NamedTuple):
     """What `Modality.probe` measured: a clip's samples at the encoder's rate, or 0 for an image."""
     content: bytes | memoryview | Span | None = None
     """The encoded file, if it is not one of its own at `path`."""
+    time_range: TimeRange | None = None
 
     @property
     def file(self) -> MediaFile:
-        return MediaFile(self.path, self.content)
+        return MediaFile(self.path, self.content, self.time_range)

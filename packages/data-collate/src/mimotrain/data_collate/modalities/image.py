@@ -27,6 +27,7 @@ class ImageModality(Modality):
         *("ppm", "pgm", "pbm", "avif", "jp2", "heic", "heif"),
     )
     keys = ("image", "images")
+    other_keys = ("image_path", "image_paths", "image_file", "image_files", "image_url", "image_urls", "img")
     part_types = ("image", "image_url")
     probe_reads_file = False
 

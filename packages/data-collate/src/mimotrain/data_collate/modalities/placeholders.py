@@ -15,6 +15,6 @@ def place_file(
     takers = {name: encoder for name, encoder in encoders.items() if encoder.modality == modality}
     items = []
     for (name, encoder), size in zip(takers.items(), MODALITIES[modality].probe(file, takers, settings), strict=True):
-        items.append(MediaItem(name, file.path, start, encoder.count(size), size, file.content))
+        items.append(MediaItem(name, file.path, start, encoder.count(size), size, file.content, file.time_range))
         start += items[-1].length
     return items

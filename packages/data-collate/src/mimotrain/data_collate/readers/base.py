@@ -33,6 +33,9 @@ class Reader:
     suffixes: tuple[str, ...] = ()
     """The extensions that choose this reader, in lower case, with the dot and without that of a compression."""
 
+    reads_folder = False
+    """Whether it takes a whole folder as its path, and not each file."""
+
     def files_read(self, path: Path) -> list[Path]:
         """Returns every file that reading `path` opens, apart from media. The index is rebuilt when one changes."""
         return [path]

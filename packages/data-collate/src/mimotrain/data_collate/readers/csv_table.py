@@ -20,15 +20,26 @@ class CsvReader(RecordReader):
     suffixes = (".csv", ".tsv")
 
     def records(self, path: Path, options: ReadOptions) -> Records:
-        return _rows(path, options.known_columns, options.max_characters)
+        separators = "\t" + _SEPARATORS if ".tsv" in path.name.lower() else _SEPARATORS
+        return _rows(path, separators, options.known_columns, options.max_characters)
 
 
-def _rows(path: Path, known: Collection[str], limit: int) -> Records:
+class TsvReader(RecordReader):
+    """Tables with a header, separated by tabs alone."""
+
+    title = "CSV"
+    suffixes = (".tsv",)
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _rows(path, "\t", options.known_columns, options.max_characters)
+
+
+def _rows(path: Path, separators: str, known: Collection[str], limit: int) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
     top = list(islice(read_lines(path, limit), _TITLE_LINES))
     if not any(map(str.strip, top)):
         return
-    skipped, separator = _find_header(top, known, path)
+    skipped, separator = _find_header(top, separators, known, path)
     lines = (line + "\n" for line in islice(read_lines(path, limit), skipped, None))
     # Strict, because a quote that is never closed would swallow the rows after it.
     rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
@@ -54,14 +65,13 @@ def _rows(path: Path, known: Collection[str], limit: int) -> Records:
             yield position, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[int, str]:
+def _find_header(lines: list[str], separators: str, known: Collection[str], path: Path) -> tuple[int, str]:
     """Returns the header's line, from 0, and the separator: the pair that gives the most `known` column names."""
 
     def matches(choice: tuple[int, str]) -> int:
         cells = next(csv.reader([lines[choice[0]][:10_000]], delimiter=choice[1], skipinitialspace=True), [])
         return len({column_key(cell) for cell in cells}.intersection(known))
 
-    separators = "\t" + _SEPARATORS if ".tsv" in path.name.lower() else _SEPARATORS
     choices = [(number, separator) for number in range(len(lines)) for separator in separators]
     if matches(best := max(choices, key=matches)):
         return best
@@ -69,6 +79,7 @@ def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[
     if not known:
         return first, max(separators, key=lines[first].count)
     raise DataError(
-        f"{path}: no header names any of the columns {', '.join(sorted(known))}. It starts with {lines[first]!r:.200}. "
+        f"{path}: no header names any of the columns that are read, such as text, image or prompt. "
+        f"It starts with {lines[first]!r:.200}. "
         "Add a header, or give its names in data.columns, as in {image: photo, text: alt}."
     )

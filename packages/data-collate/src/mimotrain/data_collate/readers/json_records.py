@@ -8,10 +8,12 @@ from pathlib import Path
 
 from ..settings import DataError
 from .base import ReadOptions, RecordReader, Records
+from .coco import caption_records, is_coco
 from .text_stream import read_chunks, read_lines, too_large
 
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
+_COCO_HINT = "A COCO file may have any size if its source says `format: coco`."
 _NOT_SPACE = re.compile(r"\S")
 # Comment lines, and the fence around text pasted from a chat. No JSON value starts like them.
 _REMARK = re.compile(r"\s*(#|//|```).*")
@@ -24,11 +26,29 @@ class JsonReader(RecordReader):
     suffixes = (".json", ".jsonl", ".ndjson")
 
     def records(self, path: Path, options: ReadOptions) -> Records:
-        limit = options.max_characters
-        # Two lines are tried, because the first may be the broken one.
-        if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
-            return _lines(path, limit)
-        return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
+        for position, value in _values(path, options.max_characters):
+            # A `preprocess` function gets what the file holds.
+            if options.known_columns and is_coco(value):
+                yield from caption_records(value, path)
+            else:
+                yield position, value
+
+
+class JsonLinesReader(RecordReader):
+    """One JSON record on each line, however many lines at the top are broken."""
+
+    title = "JSON"
+    suffixes = (".jsonl", ".ndjson")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _lines(path, options.max_characters)
+
+
+def _values(path: Path, limit: int) -> Records:
+    # Two lines are tried, because the first may be the broken one.
+    if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
+        return _lines(path, limit)
+    return ((f"record {number}", value) for number, value in enumerate(_Stream(path, limit).values(), start=1))
 
 
 def parse_json(text: str) -> object:
@@ -87,14 +107,14 @@ class _Stream:
                 # An error far from the end of what has been read is not for want of more.
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if cut_off and len(self._text) - self._at > self._limit:
-                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)}") from None
+                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)} {_COCO_HINT}") from None
                 if not (cut_off and self._read_more()):
                     raise self._invalid(error) from error
             except (RecursionError, ValueError) as error:
                 raise DataError(f"{self._place(self._at)}: invalid JSON: {error}.") from error
             else:
                 size, self._at = end - self._at, end
-                return DataError(too_large(self._limit)) if size > self._limit else value
+                return DataError(f"{too_large(self._limit)} {_COCO_HINT}") if size > self._limit else value
 
     def _read_more(self) -> bool:
         if not (chunk := next(self._chunks, "")):

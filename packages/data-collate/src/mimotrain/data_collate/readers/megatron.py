@@ -1,5 +1,6 @@
 """Reads Megatron's .bin/.idx pairs in place, through megatron-core."""
 
+import bisect
 import struct
 import warnings
 from functools import cached_property
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from ..settings import DataError
 from .base import Reader
 
-_TOKENS_AT_ONCE = 1 << 24
+_TOKENS_CHECKED_AT_START = 1 << 16
 
 
 class MegatronReader(Reader):
@@ -28,29 +29,32 @@ class MegatronReader(Reader):
 class TokenFile:
     """Gives slices of a pair's documents, joined into one sequence of tokens. It pickles as its path."""
 
-    def __init__(self, idx_path: str) -> None:
-        self._path = Path(idx_path)
+    def __init__(self, idx_path: str, tokenizer_size: int) -> None:
+        self._path, self._tokenizer_size = Path(idx_path), tokenizer_size
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return TokenFile, (str(self._path),)
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return TokenFile, (str(self._path), self._tokenizer_size)
 
     def __getitem__(self, span: slice) -> NDArray[np.int32]:
-        return self._read(span.start, span.stop - span.start).astype(np.int32)
+        """Returns these tokens. Raises DataError if one is not in the tokenizer."""
+        tokens = self._read(span.start, span.stop - span.start)
+        if len(outside := np.flatnonzero((tokens < 0) | (tokens >= self._tokenizer_size))):
+            index = self._dataset.index
+            sequence = bisect.bisect_right(index.sequence_pointers, (span.start + outside[0]) * int(index.dtype_size))
+            raise DataError(
+                f"{self._path.with_suffix('.bin')}, sequence {sequence}: token id {tokens[outside[0]]} is not among "
+                f"the tokenizer's {self._tokenizer_size:,}. Set tokenizer to the one that wrote this file."
+            )
+        return tokens.astype(np.int32)
 
-    def check(self, tokenizer_size: int) -> int:
-        """Returns the number of tokens. Raises DataError if the pair is damaged, or from a larger vocabulary."""
+    def check(self) -> int:
+        """Returns the number of tokens. Raises DataError if the sizes disagree, or the first ids are out of range."""
         lengths, data = self._dataset.sequence_lengths, self._path.with_suffix(".bin")
         count = int(lengths.sum(dtype=np.int64))
         if (size := data.stat().st_size) != (expected := count * int(self._dataset.index.dtype_size)):
             raise DataError(f"{data} has {size:,} bytes, but {self._path.name} describes {expected:,}.")
-        for start in range(0, count, _TOKENS_AT_ONCE):
-            tokens = self._read(start, min(_TOKENS_AT_ONCE, count - start))
-            if len(outside := np.flatnonzero((tokens < 0) | (tokens >= tokenizer_size))):
-                sequence = np.searchsorted(lengths.cumsum(dtype=np.int64), start + outside[0], side="right")
-                raise DataError(
-                    f"{data}, sequence {sequence + 1}: token id {tokens[outside[0]]} is not among the tokenizer's "
-                    f"{tokenizer_size:,}. Set tokenizer to the one that wrote this file."
-                )
+        if count:  # Another tokenizer's file mostly shows at once, and no step should be spent on it.
+            self[0 : min(count, _TOKENS_CHECKED_AT_START)]
         return count
 
     def _read(self, start: int, count: int) -> NDArray:

@@ -1,12 +1,15 @@
 """Turns the bytes of any text format into text, piece by piece."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ..settings import DataError
 
@@ -15,12 +18,28 @@ _FORMS = "Data is JSON, JSON Lines, CSV, Parquet, WebDataset .tar, Megatron .bin
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+def _open_zstd(path: Path) -> Any:
+    # Arrow's reader raises for a file that is cut short, where zstandard's ends in silence.
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(open(path, "rb"), "zstd")
+
+
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+}
+"""What opens a compressed file as a stream of bytes, by its extension."""
+
+
 def read_chunks(path: Path) -> Iterator[str]:
-    """Reads UTF-8, UTF-16 or UTF-32, with or without a BOM, gzipped or not. Every line ends in a line feed."""
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a BOM, compressed or not. Every line ends in a line feed."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-            file.seek(0)
+        with io.BufferedReader(DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path)) as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
             text = io.TextIOWrapper(file, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
             line = 1
             while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
@@ -30,7 +49,7 @@ def read_chunks(path: Path) -> Iterator[str]:
                 yield chunk.replace("\n\ufeff", "\n").removeprefix("\ufeff")
     except UnicodeError as error:
         raise DataError(f"{path} is a binary file, or damaged {encoding.upper()}. {_FORMS}") from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise DataError(f"{path}: {getattr(error, 'strerror', None) or error}.") from error
 
 

@@ -1,6 +1,7 @@
 """Reads WebDataset shards: tar files in which neighbours that share a name up to its first dot make a record."""
 
 import json
+import lzma
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 from ..modalities.files import MediaFile, Span
 from ..modalities.registry import MODALITIES, modality_of
 from ..settings import DataError
-from .base import ReadOptions, RecordReader, Records
+from .base import ReadOptions, RecordReader, Records, column_key
 from .json_records import parse_json
 from .text_stream import too_large
 
@@ -41,7 +42,7 @@ def _read_shard(path: Path, limit: int) -> Records:
                     yield f"sample {key}", error
                     continue
                 # Plain `tar` packs a folder in no order. The captions would then train as documents.
-                kinds = {name in MODALITIES and _holds_members(value) for name, value in record.items()}
+                kinds = {name in MODALITIES and _holds_members(record[name]) for name in record if name[:1] != "."}
                 if len(kinds) == 1 and has_media.setdefault(key, True in kinds) not in kinds:
                     raise DataError(f"{path}: the files of sample {key} lie apart. Pack it with `tar --sort=name`.")
                 if len(has_media) > _KEYS_REMEMBERED:
@@ -51,7 +52,7 @@ def _read_shard(path: Path, limit: int) -> Records:
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset}")
-    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise DataError(f"{path} cannot be read as a tar file: {cause}.") from error
 
@@ -79,6 +80,7 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
     fields: dict[str, object] = {}
     media: dict[str, list[MediaFile]] = {}
     video: dict[str, object] = {}
+    unread: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
         extension = _key_and_extension(member.name)[1]
@@ -98,8 +100,29 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
                 raise DataError(f"{member.name}: {value}")
             else:
                 fields = (value if isinstance(value, dict) else {"conversations": value}) | fields
+        else:
+            unread[f".{extension}"] = member.name  # So that it is reported as ignored.
+    for modality, files in media.items():
+        media[modality] = _in_named_order(files, fields, MODALITIES[modality].keys)
     # The .txt member is the caption, whatever the metadata beside it calls one.
-    return fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+    return unread | fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+
+
+def _in_named_order(files: list[MediaFile], fields: dict[str, object], keys: tuple[str, ...]) -> list[MediaFile]:
+    """Orders a sample's members as its .json lists them, by their names or by what follows the sample's key."""
+    listed = [fields.pop(key) for key in list(fields) if column_key(key) in keys]
+    names = next((each for each in listed if isinstance(each, list) and each), None)
+    if names is None or len(files) == 1:
+        return files
+    by_name = {}
+    for file in files:
+        base = file.path.rpartition("/")[2]
+        by_name[base] = by_name[base.partition(".")[2]] = file
+    ordered = [by_name.get(str(name).rpartition("/")[2]) for name in names if name is not None]
+    if set(ordered) != set(files):
+        members = ", ".join(file.path.rpartition("/")[2] for file in files)
+        raise DataError(f"it lists {names!r:.200}, but its files are {members}, so their order is unknown.")
+    return list(filter(None, ordered))
 
 
 def _decode(content: bytes, name: str) -> str:

@@ -3,8 +3,9 @@
 from ..modalities.registry import MODALITIES
 from ..readers.text_stream import too_large
 from ..settings import DataError
-from .base import Document, RecordForm
+from .base import Document, Part, RecordForm
 from .record import COLUMNS_HINT, Record, as_text
+from .turns import refuse_weights
 
 
 class DocumentForm(RecordForm):
@@ -20,12 +21,14 @@ class DocumentForm(RecordForm):
             key = options.keys[modality][0]
             if record.get(modality) == "" or (modality in options.columns and key not in values):
                 raise DataError(f"it has text, but no {modality} under {key!r}.")
-        record.refuse_stray_media(record.get("text"))
+        value = record.take("text") if "text" in options.columns else record.take_key("text") or values.get("text")
+        record.refuse_stray_media()
+        refuse_weights(record)
         if "text" not in options.columns and values.get("text") is None:
             raise DataError(
                 f"it has a caption, but no 'image' or 'audio' among its keys, {list(values)!r:.200}. {COLUMNS_HINT}"
             )
-        text = as_text(record.get("text") if "text" in options.columns else values["text"], "its text")
+        text = as_text(value, "its text")
         if len(text) > options.max_characters:
             raise DataError(too_large(options.max_characters))
-        return Document(text)
+        return Document((Part(None, text),))

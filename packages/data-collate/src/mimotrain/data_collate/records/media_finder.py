@@ -3,14 +3,45 @@
 import base64
 import binascii
 import io
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from PIL import Image
 
-from ..modalities.files import MediaFile
+from ..modalities.audio import encode_samples
+from ..modalities.files import MediaFile, TimeRange
 from ..modalities.media_encoder import ModalityName
 from ..settings import DataError
+
+_START_KEYS = ("offset", "start", "start_time", "begin_time", "audio_start")
+_END_KEYS = ("end", "end_time", "audio_end")
+TIME_KEYS = (*_START_KEYS, *_END_KEYS, "duration")
+
+
+def time_range_of(values: Mapping[str, object]) -> tuple[TimeRange | None, list[str]]:
+    """Returns the time range that a record's or a part's keys name, if any, and the keys that name it."""
+    start_key, end_key, duration_key = (
+        next((key for key in keys if values.get(key) not in (None, "")), None)
+        for keys in (_START_KEYS, _END_KEYS, ("duration",))
+    )
+    seconds = {}
+    for key in filter(None, (start_key, end_key or duration_key)):
+        try:
+            seconds[key] = float(str(values[key]))
+        except ValueError:
+            seconds[key] = math.nan
+        if not 0 <= seconds[key] < math.inf:
+            if not (start_key or end_key):  # A note of the length, such as "3:20".
+                return None, []
+            raise DataError(f"its {key!r} is {values[key]!r:.40}, not a number of seconds.")
+    start = seconds[start_key] if start_key else 0.0 if end_key else None
+    duration = seconds[end_key] - (start or 0) if end_key else seconds.get("duration")
+    if end_key and seconds[end_key] <= (start or 0):
+        raise DataError(f"its {end_key!r} is not after its start.")
+    # NeMo writes a duration of 0 for the rest of the file.
+    return TimeRange(start, duration or None) if seconds else None, list(seconds)
 
 
 class MediaFinder:
@@ -24,7 +55,17 @@ class MediaFinder:
 
     def find(self, value: object, modality: ModalityName) -> MediaFile:
         """Returns the file for a path, a `data:` URI, bytes, a Pillow image or a mapping that holds one of these."""
+        if isinstance(value, dict) and modality == "audio" and (time_range := time_range_of(value)[0]):
+            whole = {key: each for key, each in value.items() if key not in TIME_KEYS}
+            return self.find(whole, modality)._replace(time_range=time_range)
         name = "in the record"
+        if (
+            isinstance(value, dict)
+            and modality == "audio"
+            and value.get("array") is not None
+            and not value.get("bytes")
+        ):
+            return MediaFile(str(value.get("path") or name), encode_samples(value["array"], value.get("sampling_rate")))
         if isinstance(value, dict) and value.keys() & {"bytes", "path", "url"}:
             name = value.get("path") or value.get("url") or name
             value = value.get("bytes") or value.get("path") or value.get("url")

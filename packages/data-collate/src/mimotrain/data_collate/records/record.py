@@ -1,24 +1,29 @@
-"""Gives record forms access to a raw record's keys, under the names that the settings give them."""
+"""Gives record forms access to a raw record's keys, and keeps track of those that nothing reads."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..modalities.files import MediaFile
 from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MODALITIES, modality_of
 from ..readers.base import column_key
 from ..readers.json_records import parse_json
 from ..settings import Columns, DataError
-from .media_finder import MediaFinder
+from .media_finder import MediaFinder, time_range_of
 
 COLUMNS_HINT = "Other names go in data.columns, as in {image: photo, text: alt}."
 
 _DEFAULT_KEYS: dict[str, tuple[str, ...]] = {
-    "messages": ("conversations", "messages"),
-    "text": ("caption", "text"),
+    "messages": ("conversations", "messages", "conversation"),
+    "text": ("caption", "text", "captions"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "input"),
+    "completion": ("output", "completion", "response", "answer", "solution"),
     **{name: modality.keys for name, modality in MODALITIES.items()},
 }
+# Those of Hugging Face's image and audio folders, where the extension tells the modality.
+_FILE_KEYS = ("file_name", "file_names")
 
 
 @dataclass(frozen=True)
@@ -33,39 +38,117 @@ class ParseOptions:
 
     @cached_property
     def keys(self) -> dict[str, tuple[str, ...]]:
-        """The keys under which each field (`messages`, `text` or a modality) is looked for."""
+        """The keys under which each field (a key of `Columns`) is looked for."""
         return _DEFAULT_KEYS | {field: (column_key(name),) for field, name in self.columns.items()}
 
     @property
     def known_columns(self) -> set[str]:
-        return {key for keys in self.keys.values() for key in keys}
+        other_keys = (modality.other_keys for modality in MODALITIES.values())
+        return {key for keys in (*self.keys.values(), *other_keys, _FILE_KEYS) for key in keys}
 
 
 class Record:
-    """A raw record, with its keys spelt by `column_key`."""
+    """A raw record, with its keys spelt by `column_key`. A *field* is a meaning, such as `text`, with several keys."""
 
     def __init__(self, raw: dict[Any, object], options: ParseOptions, finder: MediaFinder) -> None:
         self.values = {column_key(key): value for key, value in raw.items()}
         self.options, self.finder = options, finder
+        self.ignored_inside: dict[str, object] = {}
+        """An example of each key of a turn or a part that has no effect."""
+        self._read = {"id"}  # It is part of the record's name.
+        if len(self.values) < len(raw):
+            self.ignored_inside = {str(k): v for k, v in raw.items() if self.values[column_key(k)] is not v}
+
+    def key_of(self, field: str) -> str | None:
+        """Returns the key that holds a field, preferring one whose value is not empty."""
+        keys = [key for key in self.options.keys[field] if self.values.get(key) is not None]
+        return (self.first_key(*keys) or keys[0]) if keys else None
+
+    def first_key(self, *keys: str) -> str | None:
+        """Returns the first of these keys that has a value that is not empty."""
+        for key in keys:
+            if key in self.values and not is_empty(self.values[key]):
+                return key
+        return None
 
     def get(self, field: str) -> object:
-        """Returns the value of a field, preferring one that is not empty; or None."""
-        values = [self.values[key] for key in self.options.keys[field] if self.values.get(key) is not None]
-        return next((value for value in values if value != "" and value != []), values[0] if values else None)
+        """Returns the value of a field, or None, without counting it as read."""
+        return self.values[key] if (key := self.key_of(field)) is not None else None
+
+    def take(self, field: str) -> object:
+        """Returns the value of a field, or None, and counts it as read."""
+        if (key := self.key_of(field)) is None:
+            return None
+        self._read.add(key)
+        return self.values[key]
+
+    def take_key(self, *keys: str) -> object:
+        """Returns the first value under these keys that is not empty, or None, and counts it as read."""
+        if (key := self.first_key(*keys)) is None:
+            return None
+        self._read.add(key)
+        return self.values[key]
+
+    def ignored(self) -> dict[str, object]:
+        """Returns the keys that have a value, and that nothing has read."""
+        unread = {key: value for key, value in self.values.items() if key not in self._read and not is_empty(value)}
+        # `caption` and `text` are often the same text twice.
+        if unread and isinstance(text := self.get("text"), str) and self._read.intersection(self.options.keys["text"]):
+            unread = {key: value for key, value in unread.items() if not (isinstance(value, str) and value == text)}
+        return unread | self.ignored_inside
 
     @cached_property
     def media(self) -> dict[ModalityName, list[object]]:
         """What the record gives as its files of each modality, for `MediaFinder.find`."""
-        return {modality: _as_list(self.get(modality)) for modality in MODALITIES}
+        options, media = self.options, {}
+        for name, modality in MODALITIES.items():
+            media[name] = as_list(self.take(name))
+            if media[name] or name in options.columns or not self.first_key(*modality.other_keys):
+                continue
+            # To a text model, a document that only mentions where its picture is stays a document.
+            if name in options.modalities or self.get("text") is None:
+                media[name] = as_list(self.take_key(*modality.other_keys))
+        if (key := self.first_key(*_FILE_KEYS)) and not any(media.values()) and not self.has_media_key:
+            for file in as_list(self.values[key]):
+                if (kind := modality_of(str(file).strip())) and kind in options.modalities:
+                    media[kind].append(file)
+                    self._read.add(key)
+        return media
 
-    def refuse_stray_media(self, text: object, exempt: Collection[str] = ()) -> None:
-        """Raises DataError if a key that is not read seems to hold media. The record's own `text` may look so."""
-        modalities = self.options.modalities
-        for key, value in self.values.items() if modalities else ():
-            is_file = isinstance(value, str) and "://" not in value and modality_of(value[-8:]) in modalities
-            is_embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
-            if (is_file or is_embedded) and value is not text and key not in exempt:
+    @property
+    def has_media_key(self) -> bool:
+        """Whether it has a key such as `image`. One that is null says that the record has no media."""
+        return any(key in self.values for modality in MODALITIES for key in self.options.keys[modality])
+
+    def cut_to_time_range(self, files: dict[ModalityName, tuple[MediaFile, ...]]) -> None:
+        """Gives the record's clip, among its `files`, the time range that the record's own keys name."""
+        if not (clips := files.get("audio")):
+            return
+        time_range, keys = time_range_of(self.values)
+        if time_range and len(clips) == 1:
+            files["audio"] = (clips[0]._replace(time_range=time_range),)
+            self._read.update(keys)
+        elif time_range and time_range.start is not None:
+            raise DataError(f"it has {len(clips)} clips, so it is unclear which its {keys[0]!r} belongs to.")
+
+    def refuse_stray_media(self) -> None:
+        """Raises DataError if a key that is not read seems to hold media that the model could take."""
+        for key, value in self.values.items() if self.options.modalities else ():
+            if key not in self._read and any(map(self._seems_media, as_list(value)[:8])):
                 raise DataError(f"it has no 'image' or 'audio', but {key!r} seems to hold one. {COLUMNS_HINT}")
+
+    def _seems_media(self, value: object) -> bool:
+        if isinstance(value, dict):
+            return "bytes" in value or "array" in value or self._seems_media(value.get("path"))
+        if isinstance(value, str):
+            name = value.partition("?")[0] if "://" in value[:16] else value
+            return modality_of(name[-8:]) in self.options.modalities or value.startswith(("data:image", "data:audio"))
+        return isinstance(value, bytes)
+
+
+def is_empty(value: object) -> bool:
+    """Tells whether a value says nothing, as a table's cell does in a row that lacks the key."""
+    return value is None or (isinstance(value, (str, list, dict)) and not value)
 
 
 def from_json(value: object) -> object:
@@ -87,6 +170,7 @@ def as_text(value: object, what: str) -> str:
     return value
 
 
-def _as_list(value: Any) -> list[object]:
+def as_list(value: Any) -> list[Any]:
+    """Returns a list, one in JSON text, a single value or nothing as a list."""
     value = parsed if isinstance(parsed := from_json(value), list) else value
-    return [] if value is None or value == "" else list(value) if type(value) in (list, tuple) else [value]
+    return [] if is_empty(value) else list(value) if type(value) in (list, tuple) else [value]

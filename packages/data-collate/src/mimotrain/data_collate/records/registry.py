@@ -1,31 +1,71 @@
-"""Lists the record forms, and parses a record by the first that it matches."""
+"""Lists the record forms, and tells which of them a record has."""
 
 from ..settings import DataError
-from .base import Conversation, Document, RecordForm
+from .base import RecordForm
 from .caption import CaptionForm
+from .cauldron import CauldronForm
 from .document import DocumentForm
+from .instruction import InstructionForm
+from .interleaved import InterleavedForm
 from .media_finder import MediaFinder
 from .messages import MessagesForm
-from .record import COLUMNS_HINT, ParseOptions, Record
+from .record import ParseOptions, Record
+from .speech import SpeechForm
 
-FORMS: tuple[RecordForm, ...] = (MessagesForm(), CaptionForm(), DocumentForm())
+FORMS: tuple[RecordForm, ...] = (
+    MessagesForm(),
+    InstructionForm(),
+    CauldronForm(),
+    InterleavedForm(),
+    CaptionForm(),
+    SpeechForm(),
+    DocumentForm(),
+)
 """In the order in which they are tried."""
 
+_PREFERENCE_KEYS = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
 
-def parse_record(raw: object, options: ParseOptions, finder: MediaFinder) -> Conversation | Document:
-    """Returns what a reader's record holds. Raises DataError with the cause; the caller knows the record's name."""
+
+def known_columns(options: ParseOptions) -> set[str]:
+    """Returns the keys that some form reads."""
+    return options.known_columns | {key for form in FORMS for key in form.columns} | set(_PREFERENCE_KEYS)
+
+
+def match_form(raw: object, options: ParseOptions, finder: MediaFinder) -> tuple[RecordForm, Record]:
+    """Returns the first form that a reader's record matches, and the record for it. Raises DataError if none does."""
     if isinstance(raw, DataError):
         raise raw
     if not isinstance(raw, dict):
         raise DataError(f"the record is {raw!r:.80}, not a JSON object.")
     record = Record(raw, options, finder)
-    if record.values.get("video") or record.values.get("videos"):
-        raise DataError("it has 'video', but images and audio are the only media that can be read.")
+    mentions = ("video_path", "video_file", "video_url") if record.get("text") is None else ()
+    if key := record.first_key("video", "videos", *mentions):
+        raise DataError(f"it has {key!r}, but images and audio are the only media that can be read.")
+    _refuse_preferences(record)
     for form in FORMS:
         if form.matches(record):
-            return form.parse(record)
-    keys = options.keys["messages"] + options.keys["text"]
-    if empty := [key for key in keys if key in record.values]:
+            return form, record
+    if empty := [key for key in options.keys["messages"] + options.keys["text"] if key in record.values]:
         raise DataError(f"its {empty[0]!r} has no value.")
-    wanted = ", ".join(map(repr, keys))
-    raise DataError(f"it has none of {wanted} among its keys, {list(record.values)!r:.200}. {COLUMNS_HINT}")
+    raise DataError(
+        f"its keys, {list(record.values)!r:.200}, are those of no form that is read: 'messages', 'prompt' with "
+        "'completion', media with a 'caption', or 'text'. Give other names in data.columns, as in "
+        "{prompt: q, completion: a}, or convert the records with the source's preprocess."
+    )
+
+
+def _refuse_preferences(record: Record) -> None:
+    """Raises DataError for a pair of a good and a bad answer, unless it is clear that the good one is to be learnt."""
+    if not (key := record.first_key(*_PREFERENCE_KEYS)) or isinstance(record.values[key], bool):
+        return
+    columns = record.options.columns
+    named = {
+        name for field in ("messages", "completion", "text") if field in columns for name in record.options.keys[field]
+    }
+    # Some data sets repeat the chosen conversation as `messages`, for supervised training.
+    repeated = record.get("messages") is not None and record.get("messages") == record.values.get("chosen")
+    if not (repeated or named & {"chosen", "chosen_response"}):
+        raise DataError(
+            f"it has {key!r}, and so is preference data, which cannot be trained on as it is. To learn the chosen "
+            "answers, give the source a preprocess function that returns each prompt with its chosen answer."
+        )

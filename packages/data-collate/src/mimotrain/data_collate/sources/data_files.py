@@ -1,12 +1,12 @@
 """Resolves a source into the files or data set that it reads, and what identifies their contents."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..readers.base import Reader, ReadOptions, RecordReader, Records
 from ..readers.hugging_face import DatasetReader, saved_folder
-from ..readers.registry import reader_for
 from ..settings import DataError, DataSettings, Source
 from .discovery import file_stamp, find_files
 from .preprocess import Preprocess
@@ -33,7 +33,7 @@ class DataFile:
         return self.preprocess(self.reader.records(Path(self.name), replace(options, known_columns=())))
 
 
-def find_data_files(source: Source, settings: DataSettings) -> list[DataFile]:
+def find_data_files(source: Source, settings: DataSettings, warn: Callable[[str], None]) -> list[DataFile]:
     """Returns a source's files in the order of their samples. Synthetic data has none."""
     if source.synthetic:
         return []
@@ -44,20 +44,21 @@ def find_data_files(source: Source, settings: DataSettings) -> list[DataFile]:
         files = filter(os.path.exists, reader.files_read(Path(name)))
         # The change time, because a copy that keeps modification times can leave the size alike too.
         stamps = [[os.path.abspath(file), *file_stamp(file), os.stat(file).st_ctime_ns] for file in files]
-        identity = [name, root, stamps, version, preprocess and preprocess.identity]
+        identity = [name, type(reader).__name__, root, stamps, version, preprocess and preprocess.identity]
         return DataFile(name, reader, root, identity, preprocess)
 
     if source.dataset or saved_folder(source):
+        if source.format:
+            raise DataError(f"{source} is a saved data set, which takes no format. Remove it.")
         dataset = DatasetReader(source)
         return [data_file(f"{source} ({source.split or 'train'})", dataset, _folder_of(source), dataset.fingerprint)]
     if source.split:
         raise DataError(f"{source} has no splits, because `save_to_disk` did not write it. Remove split.")
     files = []
-    for path in find_files(str(source)):
-        reader = reader_for(path)
+    for path, reader in find_files(str(source), source.format, warn):
         if not isinstance(reader, RecordReader) and (preprocess or source.columns):
             raise DataError(f"{path} holds no records, so it takes neither preprocess nor columns.")
-        files.append(data_file(str(path), reader, path.parent))
+        files.append(data_file(str(path), reader, path if reader.reads_folder else path.parent))
     return files
 
 

@@ -1,38 +1,40 @@
-"""Finds the data files that a path, a folder or a glob names."""
+"""Finds the data files that a path, a folder or a glob names, and chooses their readers."""
 
 import glob
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from ..modalities.registry import modality_of
-from ..readers.registry import BY_SUFFIX, suffix_of
-from ..settings import DataError
+from ..readers.base import Reader
+from ..readers.caption_files import files_below
+from ..readers.registry import BY_SUFFIX, READERS, reader_for, suffix_of
+from ..settings import DataError, Format
+
+type Found = list[tuple[Path, Reader]]
+
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 
 
-def find_files(source: str) -> list[Path]:
-    """Lists the files of a file, folder or glob, sorted so that sample ids are the same on every machine."""
-    if not source.strip():
-        raise DataError("the data path is empty. Give a file, a folder or a glob.")
-    for spelling in (source, source.replace("\\", "/")):
-        path = Path(spelling).expanduser()
-        if os.path.isdir(path):
-            return _files_in(path)
-        for file in (path, Path(f"{path}.idx")):
-            if os.path.isfile(file):
-                return [_idx_of_pair(file)]
-        if files := {_idx_of_pair(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)}:
-            return sorted(files)
-    # WebDataset's way to name shards. Each must exist.
-    if span := re.fullmatch(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", source):
-        before, first, last, after = span.groups()
-        if numbers := range(int(first), int(last) + 1):
-            return [file for number in numbers for file in find_files(f"{before}{number:0{len(first)}}{after}")]
-    hub_name = re.fullmatch(r"[\w-]+/[\w-]+", source)
-    raise DataError(
-        f"{source}: no such file or folder, and no file matches it (looked for {path.absolute()})."
-        + (f" A Hugging Face data set is written {{dataset: {source}}}." if hub_name else "")
-    )
+def find_files(source: str, file_format: Format | None, warn: Callable[[str], None]) -> Found:
+    """Returns the files with their readers, sorted so that sample ids are the same on every machine."""
+    found: Found = []
+    for path in _expand(source):
+        if path.is_dir():
+            found += _files_in(path, file_format, warn)
+        elif file_format and READERS[file_format].reads_folder:
+            raise DataError(f"format: {file_format} takes a folder, and {path} is a file.")
+        else:
+            found.append((path, READERS[file_format] if file_format else reader_for(path)))
+    common = len(os.path.commonpath([path.absolute() for path, _ in found]))
+    held_out = [path for path, _ in found if _HELD_OUT.search(str(path.absolute())[common:].lower())]
+    if 0 < len(held_out) < len(found):
+        warn(
+            f"{source}: {len(held_out):,} of its {len(found):,} files seem to be held-out data, such as {held_out[0]}, "
+            "and are read with the others. A glob can name one split."
+        )
+    return found
 
 
 def file_stamp(path: str | Path) -> list[int]:
@@ -44,34 +46,77 @@ def file_stamp(path: str | Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
+def _expand(source: str) -> list[Path]:
+    """Returns the folder that `source` names, or its files."""
+    if not source.strip():
+        raise DataError("the data path is empty. Give a file, a folder or a glob.")
+    for spelling in (source, source.replace("\\", "/")):
+        path = Path(spelling).expanduser()
+        if os.path.isdir(path):
+            return [path]
+        for file in (path, Path(f"{path}.idx")):
+            if os.path.isfile(file):
+                return [_idx_of_pair(file)]
+        if files := {_idx_of_pair(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)}:
+            return sorted(files)
+    # WebDataset's way to name shards. Each must exist.
+    if span := re.fullmatch(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", source):
+        before, first, last, after = span.groups()
+        if numbers := range(int(first), int(last) + 1):
+            return [file for number in numbers for file in _expand(f"{before}{number:0{len(first)}}{after}")]
+    hub_name = re.fullmatch(r"[\w-]+/[\w-]+", source)
+    raise DataError(
+        f"{source}: no such file or folder, and no file matches it (looked for {path.absolute()})."
+        + (f" A Hugging Face data set is written {{dataset: {source}}}." if hub_name else "")
+    )
+
+
 def _idx_of_pair(path: Path) -> Path:
     """Returns the .idx for the .bin of a Megatron pair, and any other path as it is."""
     return path.with_suffix(".idx") if path.suffix == ".bin" and path.with_suffix(".idx").is_file() else path
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Returns a folder's data files at any depth. Raises DataError unless they have one format."""
-    # Unlike Path.rglob, glob leaves out hidden files, such as the ._train.json that macOS writes.
-    paths = (folder / name for name in glob.iglob("**", root_dir=folder, recursive=True))
-    files = sorted(
-        path
-        for path in paths
-        if suffix_of(path) in BY_SUFFIX and path.stem.lower() not in ("readme", "license") and path.is_file()
-    )
+def _files_in(folder: Path, file_format: Format | None, warn: Callable[[str], None]) -> Found:
+    """Returns a folder's data files at any depth, and warns of any other file that is not media."""
+    everything = sorted(files_below(folder))
+    others = [path for path in everything if not modality_of(path.name) and _idx_of_pair(path) == path]
+    if file_format:
+        reader = READERS[file_format]
+        files = [path for path in others if suffix_of(path) in reader.suffixes] or others
+    else:
+        files = [path for path in others if suffix_of(path) in BY_SUFFIX]
+        _check_one_format(folder, files)
+        reader = READERS["pairs" if _are_captions(files, everything) else "text"]
     if not files:
-        raise DataError(f"{folder} holds no file that ends in {', '.join(sorted(BY_SUFFIX))}.")
+        raise DataError(f"{folder} holds no data file.")
+    if passed_over := sorted(set(others).difference(files)):
+        warn(
+            f"{folder}: {len(passed_over):,} file(s) are not read, such as {passed_over[0].relative_to(folder)}. "
+            "If they are data, name them as a source of their own, with its format."
+        )
+    if reader.reads_folder:
+        return [(folder, reader)]
+    return [(path, reader if file_format else reader_for(path)) for path in files]
+
+
+def _check_one_format(folder: Path, files: list[Path]) -> None:
+    if not files:
+        raise DataError(
+            f"{folder} holds no file that ends in {', '.join(sorted(BY_SUFFIX))}. Give the format of other files, as "
+            "in {path: FOLDER, format: text}. Images and clips need their captions, in a metadata.jsonl or .txt files."
+        )
     kinds = {BY_SUFFIX[suffix_of(path)].title: path for path in files}
     if len(kinds) > 1:
         (first, example), (second, other), *_ = sorted(kinds.items())
         raise DataError(
-            f"{folder} holds both {first} ({example.name}) and {second} ({other.name}). "
-            f"Say which files are data with a glob, such as '{folder / '*'}{example.suffix}'."
+            f"{folder} holds both {first} ({example.name}) and {second} ({other.name}). Say which files are data "
+            f"with a glob, such as '{folder / '*'}{example.suffix}', or with the source's format. "
+            "Captions in .txt files beside their media are `format: pairs`."
         )
-    if suffix_of(files[0]) == ".txt":
-        for beside in files[0].parent.glob(f"{glob.escape(files[0].stem)}.*"):
-            if modality_of(beside.name):
-                raise DataError(
-                    f"{files[0]} seems to be the caption of {beside.name}. Pack such pairs into a .tar with "
-                    f"`tar --sort=name`, or name documents with a glob, such as '{files[0].parent / '*'}.txt'."
-                )
-    return files
+
+
+def _are_captions(files: list[Path], everything: list[Path]) -> bool:
+    """Tells whether the first of the data files, or most of them, is a .txt with the name of an image or a clip."""
+    media = {path.with_suffix("") for path in everything if modality_of(path.name)}
+    paired = [path.suffix.lower() == ".txt" and path.with_suffix("") in media for path in files]
+    return paired[0] or 2 * sum(paired) > len(paired)

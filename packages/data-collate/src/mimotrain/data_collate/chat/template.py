@@ -1,0 +1,120 @@
+"""Runs a chat template as `apply_chat_template` does, and learns its habits from a few trial conversations."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MARKERS
+from ..settings import DataError
+from .tokenizer import CAPTION_TEMPLATE, template_of, typed_modalities, writes_typed_text
+from .vocabulary import Vocabulary, pattern_of
+
+type Message = dict[str, Any]
+
+# Some templates print today's date, which would change the tokens of a run resumed tomorrow.
+_TODAY = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
+_FIXED_DATE = datetime(2024, 7, 26)
+_TRIAL = "\ue001"
+
+
+class AnswerFrame(NamedTuple):
+    """What a template writes around an answer, with special tokens as their aliases."""
+
+    missing_prompt: str = ""
+    """What opens an answer, if the template has no generation prompt to write it."""
+    prompt_only: str = ""
+    """The end of the generation prompt that earlier answers lack, such as the opening of a reasoning block."""
+    trims: bool = False
+    """Whether spaces at the end of an answer are dropped."""
+    after: str = ""
+    """All that follows the last answer."""
+    end_of_turn: str = ""
+    """The first special token in `after`, if there is one."""
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, whose output has special tokens and markers as the vocabulary's aliases."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        vocabulary: Vocabulary,
+        modalities: Collection[ModalityName] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer, self.vocabulary = tokenizer, vocabulary
+        self._source = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
+        self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
+        self._active = pattern_of(vocabulary.special_tokens | {MARKERS[modality] for modality in modalities})
+        self.captions_only = self._source.endswith(CAPTION_TEMPLATE)
+        """Whether it is the `plain` template, which leaves questions out on purpose."""
+
+    def render(self, messages: Sequence[Message], *, prompt: bool = False, **variables: Any) -> str:
+        """Returns the text of these messages. With `prompt`, it ends with the opening of an answer."""
+        text = self._run(messages, prompt, variables)
+        return text + self.frame.missing_prompt if prompt else text
+
+    def mentions(self, variable: str) -> bool:
+        """Tells whether setting a variable can have an effect."""
+        return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
+
+    @cached_property
+    def part_types(self) -> frozenset[ModalityName | None]:
+        """The kinds of typed part that it takes: None for text, and each modality that it writes as its marker."""
+        if not writes_typed_text(self._tokenizer, self._source):
+            return frozenset()
+        return frozenset((None, *typed_modalities(self._tokenizer, self._source)))
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        """Whether it writes a tool call's arguments as they are, if they are JSON text. Others would quote it again."""
+        function = {"name": "f", "arguments": '{"a":"b"}'}
+        answer = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "function": function}]}
+        try:
+            return function["arguments"] in self.render([{"role": "user", "content": "Q"}, answer])
+        except DataError:
+            return False
+
+    @cached_property
+    def frame(self) -> AnswerFrame:
+        question = {"role": "user", "content": "Q"}
+        # Whether the tab survives shows whether the template trims.
+        answer = {"role": "assistant", "content": f"{_TRIAL}\t"}
+        try:
+            before, _, after = self._run([question, answer], False, {}).partition(_TRIAL)
+            prompt, bare = (self._run([question], each, {}) for each in (True, False))
+            as_earlier = self._run([question, answer, question, answer], False, {}).partition(_TRIAL)[0]
+        except DataError:  # It may need a system turn. A record that it refuses is told so.
+            return AnswerFrame()
+        opening = before[shared_length(before, prompt) :]
+        closing = re.search(self.vocabulary.alias_pattern, after)
+        return AnswerFrame(
+            missing_prompt=opening if prompt == bare and opening.strip() else "",
+            prompt_only=prompt.removeprefix(as_earlier) if prompt.startswith(as_earlier) else "",
+            trims=not after.startswith("\t"),
+            after=after.removeprefix("\t"),
+            end_of_turn=closing[0] if closing else "",
+        )
+
+    def _run(self, messages: Sequence[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
+        try:
+            # What `apply_chat_template` calls, without its checks of the arguments, which cost more than the template.
+            (text,), _ = render_jinja_template(
+                [messages], chat_template=self._source, add_generation_prompt=prompt, **{**self._variables, **variables}
+            )
+        except Exception as error:  # A template is code, and may raise anything.
+            roles = ", ".join(message["role"] for message in messages)
+            raise DataError(f"the chat template refuses the turns {roles:.200}: {error}") from error
+        return self.vocabulary.activate(text, self._active)
+
+
+def shared_length(first: str, second: str) -> int:
+    """Returns the number of characters that two texts begin with alike."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (they are not paths)

@@ -1,0 +1,54 @@
+"""Counts what a user should know about a source's records, though it does not make them bad."""
+
+import reprlib
+from typing import Literal
+
+type Kind = Literal["ignored", "no targets", "empty answer", "blank", "spelt token", "truncated"]
+
+_MOST_NOTES = 200
+_OTHER_KEYS = "(and others)"
+_MESSAGES: dict[Kind, str] = {
+    "ignored": "the key {subject} is ignored in {count:,} record(s), such as {example}.",
+    "no targets": "{count:,} sample(s) have no targets, and teach nothing, such as {example}.",
+    "empty answer": "{count:,} conversation(s) have an empty answer, which teaches the model to stop at once, such as "
+    "{example}.",
+    "blank": "{count:,} blank document(s) are left out, such as {example}.",
+    "spelt token": "{count:,} record(s) or text(s) spell out a special token, which is trained as plain text, such as "
+    "{example}. If the data is already formatted with such tokens, set data.trust_special_tokens=true.",
+    "truncated": "cut {count:,} of {conversations:,} conversations to {seq_length} tokens, such as {example}.",
+}
+_SHORT = reprlib.Repr(maxlevel=2, maxstring=60, maxother=60)
+
+
+class Notes:
+    """Holds a count and the first example of each note, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._notes: dict[tuple[Kind, str], tuple[int, str]] = {}
+        self.conversations = 0
+
+    def add(self, kind: Kind, name: str, value: object = None, subject: str = "") -> None:
+        """Counts the record called `name`. The `subject` of an ignored key is the key."""
+        is_first = (kind, subject) not in self._notes
+        self._count(kind, subject, 1, f"{name}: {_SHORT.repr(value):.120}" if is_first and value is not None else name)
+
+    def merge(self, later: "Notes") -> None:
+        self.conversations += later.conversations
+        for (kind, subject), (count, example) in later._notes.items():
+            self._count(kind, subject, count, example)
+
+    def warnings(self, source: str, seq_length: int) -> list[str]:
+        """Returns a sentence for each note."""
+        facts = {"conversations": self.conversations, "seq_length": seq_length}
+        return [
+            f"{source}: " + message.format(subject=f"{subject!r:.80}", count=count, example=example, **facts)
+            for wanted, message in _MESSAGES.items()
+            for (kind, subject), (count, example) in self._notes.items()
+            if kind == wanted
+        ]
+
+    def _count(self, kind: Kind, subject: str, count: int, example: str) -> None:
+        if subject and len(self._notes) >= _MOST_NOTES and (kind, subject) not in self._notes:
+            subject = _OTHER_KEYS
+        before, first = self._notes.get((kind, subject), (0, example))
+        self._notes[kind, subject] = before + count, first

@@ -1,0 +1,215 @@
+"""Tokenizes a stretch of consecutive records into columns of the index. This is what a worker does."""
+
+import pickle
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..chat.documents import cut_document, text_pieces
+from ..chat.samples import SampleTokenizer, fit_to_length
+from ..modalities.files import Span
+from ..modalities.media_encoder import MediaEncoder
+from ..records.base import Conversation, Document, RecordForm
+from ..records.media_finder import MediaFinder
+from ..records.record import ParseOptions, Record
+from ..records.registry import match_form
+from ..sample import Sample, padding_sample
+from ..settings import DataError, DataSettings
+from .media_watch import MediaWatch
+from .notes import Notes
+from .store import Columns
+
+_EXCHANGE_CHARACTERS = 1000
+
+
+class RawRecord(NamedTuple):
+    """A record as its reader gave it."""
+
+    name: str
+    """Its file and position."""
+    value: object
+    media_root: str
+
+
+class TextPiece(NamedTuple):
+    """A piece of a plain text file."""
+
+    name: str
+    text: str
+    is_first: bool
+    is_last: bool
+
+
+class Stretch:
+    """The columns and notes of some consecutive samples. Sample ids and token positions count from its start."""
+
+    def __init__(self, encoders: Collection[str]) -> None:
+        self.columns, self.notes = Columns(), Notes()
+        self._encoders = list(encoders)
+        self._samples = 0
+
+    def add_sample(self, name: str, sample: Sample, media_rows: dict[bytes, int], exchange: object = None) -> None:
+        """Adds a sample. `media_rows` holds the media that this stretch has copied, so that none is copied twice."""
+        columns = self.columns
+        columns.add_row("tokens", sample.tokens.tobytes())
+        columns.add_row("flags", sample.targets.tobytes())
+        media = [[*item[:-2], self._store(item.content, media_rows), item.time_range] for item in sample.media]
+        columns.add_json("details", [name, exchange, media])
+        columns.append("first-media", array("q", [0]))
+        columns.append("lengths", array("i", [len(sample)]))
+        columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
+        for number, encoder in enumerate(self._encoders):
+            counts = [item.length for item in sample.media_for(encoder)]
+            columns.add_row(f"items-{number}", array("i", counts))
+            columns.append(f"placeholders-{number}", array("i", [sum(counts)]))
+        self._samples += 1
+
+    def add_bad_record(self, name: str, error: DataError, pad_id: int) -> None:
+        self.columns.append("bad", array("q", [self._samples]))
+        self.columns.add_json("causes", f"{name}: {error}")
+        self.add_sample(name, padding_sample(pad_id, 0), {})
+
+    def start_document(self, name: str) -> None:
+        self.columns.append("document-starts", array("q", [len(self.columns.data["text"]) // 4]))
+        self.columns.add_json("documents", name)
+
+    def add_windows(self, lengths: np.ndarray) -> None:
+        """Adds the sizes of windows of text, int32 [windows], whose tokens are stored elsewhere."""
+        self.columns.append("lengths", lengths.tobytes())
+        self.columns.append("targets", lengths.tobytes())
+        for number in range(len(self._encoders)):
+            self.columns.append(f"placeholders-{number}", bytes(lengths.nbytes))
+            self.columns.add_empty_rows(f"items-{number}", len(lengths))
+
+    def _store(self, content: bytes | memoryview | Span | None, rows: dict[bytes, int]) -> int | Span | None:
+        """Copies media that cannot be reached in place, and returns their row."""
+        if content is None or isinstance(content, Span):
+            return content
+        if (content := bytes(content)) not in rows:
+            self.columns.add_row("media", content)
+            rows[content] = len(rows)
+        return rows[content]
+
+
+class StretchBuilder:
+    """Fills one stretch. It depends on nothing but its records, so the index is the same whoever builds it."""
+
+    def __init__(
+        self,
+        tokenizer: SampleTokenizer,
+        encoders: Mapping[str, MediaEncoder],
+        settings: DataSettings,
+        options: ParseOptions,
+    ) -> None:
+        self._tokenizer, self._encoders, self._settings, self._options = tokenizer, encoders, settings, options
+        self._stretch, self._watch = Stretch(encoders), MediaWatch()
+        self._notes = self._stretch.notes
+        self._media_rows: dict[bytes, int] = {}
+        self._finders: dict[str, MediaFinder] = {}
+
+    def build(self, entries: Sequence[bytes]) -> Stretch:
+        """Returns the stretch of these pickled `RawRecord`s and `TextPiece`s."""
+        for entry in map(pickle.loads, entries):
+            if isinstance(entry, RawRecord):
+                self._add_record(entry)
+                continue
+            try:
+                self._add_text(entry.name, [entry.text], entry.is_first, entry.is_last)
+            except DataError as error:
+                raise DataError(f"{entry.name}: {error}") from error
+        self._watch.write(self._stretch.columns)
+        return self._stretch
+
+    def _add_record(self, raw: RawRecord) -> None:
+        if raw.media_root not in self._finders:
+            self._finders[raw.media_root] = MediaFinder(raw.media_root)
+        finder, pad_id = self._finders[raw.media_root], self._tokenizer.vocabulary.pad_id
+        record_id = raw.value.get("id") if isinstance(raw.value, dict) else None
+        name = raw.name + ("" if record_id in (None, "") else f" (id {record_id!r:.80})")
+        try:
+            form, whole = match_form(raw.value, self._options, finder)
+        except DataError as error:
+            self._stretch.add_bad_record(name, error, pad_id)
+            return
+        records = form.split(whole)
+        for number, record in enumerate(records, start=1):
+            own_name = name if len(records) == 1 else f"{name}, sample {number}"
+            finder.looked_at.clear()
+            try:
+                ignored = self._add_parsed(own_name, form, record)
+            except DataError as error:
+                self._stretch.add_bad_record(own_name, error, pad_id)
+                self._watch.add(finder.looked_at, usable=False)
+                continue
+            self._watch.add(finder.looked_at, usable=True)
+            for key, value in ignored.items() if number == 1 else ():
+                self._notes.add("ignored", name, value, subject=key)
+
+    def _add_parsed(self, name: str, form: RecordForm, record: Record) -> dict[str, object]:
+        """Adds a record's samples or text, and returns its ignored keys. If it raises, it has added nothing."""
+        parsed = form.parse(record)
+        if isinstance(parsed, Conversation):
+            return record.ignored() | self._add_conversation(name, parsed)
+        self._add_document(name, parsed)
+        return record.ignored()
+
+    def _add_conversation(self, name: str, conversation: Conversation) -> dict[str, object]:
+        whole, written = self._tokenizer.conversation(conversation)
+        sample = fit_to_length(whole, self._settings.seq_length, self._encoders, truncate=self._settings.truncate)
+        self._add_sample(name, sample, _first_exchange(conversation))
+        self._notes.conversations += 1
+        if len(whole) > len(sample):
+            self._notes.add("truncated", name)
+        if written.spelt_token:
+            self._notes.add("spelt token", name, written.spelt_token)
+        if any(
+            turn.trained and not turn.text.strip() and "tool_calls" not in turn.other_keys
+            for turn in conversation.turns
+        ):
+            self._notes.add("empty answer", name)
+        return written.ignored
+
+    def _add_document(self, name: str, document: Document) -> None:
+        text = "".join(part.text for part in document.parts)
+        if document.files:
+            samples = cut_document(self._tokenizer.document(document), self._settings.seq_length)
+            for number, sample in enumerate(samples, start=1):
+                self._add_sample(name if len(samples) == 1 else f"{name}, window {number}", sample)
+            if token := self._tokenizer.spelt_token(text):
+                self._notes.add("spelt token", name, token)
+        elif text.strip():
+            self._add_text(name, list(text_pieces([text])), is_first=True, is_last=True)
+        else:
+            self._notes.add("blank", name)
+
+    def _add_sample(self, name: str, sample: Sample, exchange: tuple[str, str] | None = None) -> None:
+        self._stretch.add_sample(name, sample, self._media_rows, exchange)
+        if not sample.targets.any():
+            self._notes.add("no targets", name)
+
+    def _add_text(self, name: str, pieces: Sequence[str], is_first: bool, is_last: bool) -> None:
+        """Adds some of a document without media to the text that is cut into windows."""
+        vocabulary, columns = self._tokenizer.vocabulary, self._stretch.columns
+        tokens = [self._tokenizer.text(piece) for piece in pieces]
+        if is_first:
+            self._stretch.start_document(name)
+            columns.append("text", array("i", vocabulary.document_start))
+        for each in tokens:
+            columns.append("text", each.tobytes())
+        if is_last:
+            columns.append("text", array("i", [vocabulary.eos_id]))
+        if token := next(filter(None, map(self._tokenizer.spelt_token, pieces)), None):
+            self._notes.add("spelt token", name, token)
+
+
+def _first_exchange(conversation: Conversation) -> tuple[str, str]:
+    """Returns the start of the first answer that is trained on, and of the question before it."""
+    question = ""
+    for turn in conversation.turns:
+        if turn.trained:
+            return question, turn.text[:_EXCHANGE_CHARACTERS]
+        if turn.role == "user":
+            question = turn.text[:_EXCHANGE_CHARACTERS]
+    return question, ""

@@ -1,0 +1,97 @@
+"""Makes a conversation of a record's turns, media, system prompt and tools. Every conversation form ends here."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ..modalities.files import MediaFile
+from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import MARKERS, MODALITIES
+from ..readers.text_stream import too_large
+from ..settings import RESERVED_TEMPLATE_NAMES, DataError
+from .base import Conversation, Part, Turn
+from .media_finder import MediaFinder
+from .record import Record, as_text, from_json
+from .turns import TurnParser, refuse_weights
+
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+
+
+def conversation_of(record: Record, messages: object) -> Conversation:
+    """Returns the conversation of these messages, with all that the record has beside them."""
+    options, parser = record.options, TurnParser(record.ignored_inside)
+    turns = parser.parse(messages)
+    named = {name: _merged(parser.part_files[name], record.media[name]) for name in MODALITIES}
+    turns, files = with_media(turns, named, record.finder, options.modalities)
+    if turns[0].role != "system" and (key := record.first_key(*_SYSTEM_KEYS)) and isinstance(record.values[key], str):
+        turns.insert(0, Turn("system", as_text(record.take_key(key), f"its {key!r}"), None, {}, trained=False))
+    conversation = Conversation(tuple(turns), files, _tools(record), _template_kwargs(record))
+    refuse_weights(record, "weight", "label", "kto_tag")
+    record.cut_to_time_range(files)
+    if not any(files.values()) and not record.has_media_key:
+        record.refuse_stray_media()
+    if sum(len(turn.text) for turn in turns) > options.max_characters:
+        raise DataError(too_large(options.max_characters))
+    return conversation
+
+
+def with_media(
+    turns: list[Turn],
+    named: Mapping[ModalityName, Sequence[object]],
+    finder: MediaFinder,
+    modalities: Collection[ModalityName],
+) -> tuple[list[Turn], dict[ModalityName, tuple[MediaFile, ...]]]:
+    """Returns the turns with a marker for each of the `named` files, and those files."""
+    files = {}
+    # Backwards, because each modality's missing markers go in front, and images come first.
+    for modality in reversed(MODALITIES):
+        if modality in modalities:
+            turns = _with_markers(turns, len(named[modality]), modality)
+            files[modality] = tuple(finder.find(name, modality) for name in named[modality])
+        elif named[modality] or any(part.modality == modality for turn in turns for part in turn.parts or ()):
+            raise DataError(no_encoder(modality))
+    return turns, files
+
+
+def no_encoder(modality: ModalityName) -> str:
+    """Returns the cause to give for media that the model cannot take."""
+    return f"it has {MODALITIES[modality].noun}, but the model has no {modality} encoder."
+
+
+def _merged(part_files: list[object], named: Sequence[object]) -> Sequence[object]:
+    """Returns the files in the order of the turns. A part that names no file takes the record's next one."""
+    if not any(part_files) or part_files == named:
+        return named
+    rest = iter(named)
+    return [*filter(None, (file or next(rest, None) for file in part_files)), *rest]
+
+
+def _with_markers(turns: list[Turn], files: int, modality: ModalityName) -> list[Turn]:
+    """Returns turns with a marker for each file. Where there are none, they go before the first question."""
+    marker = MARKERS[modality]
+    asked = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    markers = sum(turns[number].text.count(marker) for number in asked)
+    if markers == files:
+        return turns
+    if markers or not asked:
+        raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} {modality} file(s).")
+    first = turns[asked[0]]
+    parts = None if first.parts is None else (*[Part(modality)] * files, *first.parts)
+    first = first._replace(text=f"{marker}\n" * files + first.text, parts=parts)
+    return [*turns[: asked[0]], first, *turns[asked[0] + 1 :]]
+
+
+def _tools(record: Record) -> list[dict[str, Any]] | None:
+    if not (key := record.first_key("tools", "functions")):
+        return None
+    tools = from_json(record.take_key(key))
+    if not isinstance(tools, list) or not all(isinstance(from_json(each), dict) for each in tools):
+        raise DataError(f"its {key!r} is {record.values[key]!r:.80}, not a list of JSON schemas.")
+    schemas: list[Any] = [from_json(each) for each in tools]
+    return (schemas if key == "tools" else [{"type": "function", "function": each} for each in schemas]) or None
+
+
+def _template_kwargs(record: Record) -> dict[str, Any]:
+    kwargs = from_json(record.take_key("chat_template_kwargs")) or {}
+    if not isinstance(kwargs, dict) or RESERVED_TEMPLATE_NAMES.intersection(kwargs):
+        raise DataError(f"its 'chat_template_kwargs' is {kwargs!r:.80}, not a mapping of the template's own variables.")
+    return {str(name): value for name, value in kwargs.items() if value is not None}
