@@ -113,10 +113,10 @@ def test_media_root_replaces_the_folder_of_the_file(write, tmp_path):
         (record(answer=None), "turn 2 is None, not a string"),
         (record(answer="\ud83d"), "half of a character"),
         (record(answer="A" * 20), "needs 24 tokens, but data.seq_length is 16"),
-        ({"conversations": [{"from": "bot", "value": "A"}]}, "turn 1 is from 'bot'"),
+        ({"conversations": [{"from": "judge", "value": "A"}]}, "turn 1 is from 'judge'"),
         ({"conversations": [{"value": "A"}]}, r"turn 1 has the keys \['value'\]"),
         ({"conversations": []}, "not a list of"),
-        ({"prompt": "Q"}, r"none of 'conversations', .* among its keys, \['prompt'\]"),
+        ({"prompt": "Q"}, r"its keys, \['prompt'\], are those of no form .* preprocess"),
         ("text", "not a JSON object"),
     ],
 )
