@@ -1,10 +1,10 @@
-"""Named arrays in a folder: appended to while an index is built, and then memory-mapped."""
+"""Stores named columns as files in a folder: appended to while an index is built, and then memory-mapped."""
 
 import json
 import mmap
 from array import array
-from collections import Counter
-from collections.abc import Buffer
+from collections import Counter, defaultdict
+from collections.abc import Buffer, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,30 +14,47 @@ from numpy.typing import NDArray
 _MANIFEST = "manifest.json"
 
 
+class Columns:
+    """A stretch of a store's columns, in memory. A column of rows has their ends, in bytes, in `NAME.ends`."""
+
+    def __init__(self) -> None:
+        self.data: defaultdict[str, bytearray] = defaultdict(bytearray)
+
+    def append(self, column: str, values: Buffer) -> None:
+        self.data[column] += memoryview(values)
+
+    def add_row(self, column: str, values: Buffer) -> None:
+        """Appends a row of any length, for `Store.row`."""
+        self.append(column, values)
+        self.append(f"{column}.ends", array("q", [len(self.data[column])]))
+
+    def add_empty_rows(self, column: str, count: int) -> None:
+        self.append(f"{column}.ends", array("q", [len(self.data[column])]) * count)
+
+    def add_json(self, column: str, value: object) -> None:
+        self.add_row(column, json.dumps(value).encode())
+
+
 class StoreWriter:
+    """Writes a new store, stretch by stretch."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, BinaryIO] = {}
         self.sizes = Counter[str]()
         """Each column's bytes so far."""
 
-    def append(self, column: str, values: Buffer) -> None:
-        if column not in self._files:
-            self._files[column] = open(self._folder / column, "wb", buffering=1 << 16)  # noqa: SIM115
-        self.sizes[column] += self._files[column].write(values)
-
-    def add_row(self, column: str, values: Buffer) -> None:
-        """Append a row of any length, for `Store.row`."""
-        self.append(column, values)
-        self.append(f"{column}.ends", array("q", [self.sizes[column]]))
-
-    def add_empty_rows(self, column: str, count: int) -> None:
-        self.append(f"{column}.ends", array("q", [self.sizes[column]]) * count)
-
-    def add_json(self, column: str, value: object) -> None:
-        self.add_row(column, json.dumps(value).encode())
+    def extend(self, columns: Columns, shifts: Mapping[str, int]) -> None:
+        """Appends a stretch. `shifts` are added to the int64 columns whose values count from the stretch's start."""
+        shifts = {f"{name}.ends": self.sizes[name] for name in columns.data} | dict(shifts)
+        for name, data in columns.data.items():
+            if name not in self._files:
+                self._files[name] = open(self._folder / name, "wb")  # noqa: SIM115
+            shifted = (np.frombuffer(data, np.int64) + shifts[name]).tobytes() if name in shifts else data
+            self.sizes[name] += self._files[name].write(shifted)
 
     def finish(self, manifest: dict[str, Any]) -> None:
+        """Closes the columns and writes the manifest, which makes the store complete."""
         self.close()
         (self._folder / _MANIFEST).write_text(json.dumps(manifest | {"sizes": self.sizes}))
 
@@ -47,10 +64,10 @@ class StoreWriter:
 
 
 class Store:
-    """Pickles as its path. All ranks and workers on a machine share one copy of its pages."""
+    """Reads a finished store. It pickles as its path, and all processes on a machine share one copy of its pages."""
 
     def __init__(self, folder: Path) -> None:
-        """Raise OSError or ValueError if the folder is incomplete."""
+        """Raises OSError or ValueError if the folder is incomplete."""
         self.folder = folder
         self.manifest = json.loads((folder / _MANIFEST).read_text())
         # Mapped at once, so that a run keeps its index if a later start replaces it.
@@ -63,9 +80,11 @@ class Store:
         return Store, (self.folder,)
 
     def column(self, name: str, dtype: type) -> NDArray:
+        """Returns a whole column as a read-only array. One that was never written is empty."""
         return np.frombuffer(self._columns.get(name, b""), dtype)
 
     def rows(self, name: str) -> int:
+        """Returns the number of a column's rows."""
         return len(self.column(f"{name}.ends", np.int64))
 
     def row(self, name: str, number: int, dtype: type = np.uint8) -> NDArray:

@@ -1,4 +1,4 @@
-"""Splits JSON or JSON Lines into records, whichever the file's name says it is, without holding the file in memory."""
+"""Reads JSON and JSON Lines, without holding the file in memory."""
 
 import json
 import re
@@ -7,19 +7,44 @@ from itertools import islice
 from pathlib import Path
 
 from ..settings import DataError
-from .text import read_chunks, read_lines, too_large
-
-type Records = Iterator[tuple[str, object]]
-"""Each record's position and value. The value of one that cannot be read, but spoils no other, is a DataError."""
+from .base import ReadOptions, RecordReader, Records
+from .coco import caption_records, is_coco
+from .text_stream import read_chunks, read_lines, too_large
 
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
+_COCO_HINT = "A COCO file may have any size if its source says `format: coco`."
 _NOT_SPACE = re.compile(r"\S")
 # Comment lines, and the fence around text pasted from a chat. No JSON value starts like them.
 _REMARK = re.compile(r"\s*(#|//|```).*")
 
 
-def read_json(path: Path, limit: int) -> Records:
+class JsonReader(RecordReader):
+    """JSON and JSON Lines. The content tells which of the two a file is, whatever its extension."""
+
+    title = "JSON"
+    suffixes = (".json", ".jsonl", ".ndjson")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        for position, value in _values(path, options.max_characters):
+            # A `preprocess` function gets what the file holds.
+            if options.known_columns and is_coco(value):
+                yield from caption_records(value, path)
+            else:
+                yield position, value
+
+
+class JsonLinesReader(RecordReader):
+    """One JSON record on each line, however many lines at the top are broken."""
+
+    title = "JSON"
+    suffixes = (".jsonl", ".ndjson")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _lines(path, options.max_characters)
+
+
+def _values(path: Path, limit: int) -> Records:
     # Two lines are tried, because the first may be the broken one.
     if _Stream(path, limit).peek() != "[" and any(isinstance(v, dict) for _, v in islice(_lines(path, limit), 2)):
         return _lines(path, limit)
@@ -27,7 +52,7 @@ def read_json(path: Path, limit: int) -> Records:
 
 
 def parse_json(text: str) -> object:
-    """Return the value, or a DataError."""
+    """Returns the value of a JSON text, or a DataError that says what is wrong with it."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -43,7 +68,7 @@ def _lines(path: Path, limit: int) -> Records:
 
 
 class _Stream:
-    """One array, or several arrays or indented objects in a row."""
+    """Reads the values of one JSON array, or of several arrays or indented objects in a row."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self._path, self._limit, self._chunks = path, limit, read_chunks(path)
@@ -65,7 +90,7 @@ class _Stream:
             self._at += 1
 
     def peek(self) -> str:
-        """Move to the next character outside spaces and remarks, and return it; or nothing, at the end."""
+        """Moves to the next character outside spaces and comments, and returns it; or "" at the end."""
         while True:
             found = _NOT_SPACE.search(self._text, self._at)
             self._at = found.start() if found else len(self._text)
@@ -82,14 +107,14 @@ class _Stream:
                 # An error far from the end of what has been read is not for want of more.
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if cut_off and len(self._text) - self._at > self._limit:
-                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)}") from None
+                    raise DataError(f"{self._place(self._at)}: {too_large(self._limit)} {_COCO_HINT}") from None
                 if not (cut_off and self._read_more()):
                     raise self._invalid(error) from error
             except (RecursionError, ValueError) as error:
                 raise DataError(f"{self._place(self._at)}: invalid JSON: {error}.") from error
             else:
                 size, self._at = end - self._at, end
-                return DataError(too_large(self._limit)) if size > self._limit else value
+                return DataError(f"{too_large(self._limit)} {_COCO_HINT}") if size > self._limit else value
 
     def _read_more(self) -> bool:
         if not (chunk := next(self._chunks, "")):

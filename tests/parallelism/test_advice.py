@@ -1,0 +1,130 @@
+"""`plan --suggest`: its counts against real runs, and its overrides against `plan` and `train`."""
+
+import json
+
+import pytest
+from harness import assert_same, configured, make_job, parallel, reference, train
+
+from mimotrain.mimo_models import ModelDescription
+from mimotrain.pgroups.testing import run_ranks
+from mimotrain.pretrain import load_config
+from mimotrain.pretrain.cli import main
+from mimotrain.pretrain.config import Plan
+from mimotrain.pretrain.planning.hardware import GPUS, gpu_named
+from mimotrain.pretrain.planning.job import Job, Layout
+from mimotrain.pretrain.planning.memory import fullest_rank
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return make_job(tmp_path_factory.mktemp("advice"), clips=[1, 0])
+
+
+def bytes_held(config):
+    from mimotrain import pgroups
+    from mimotrain.pretrain.runtime.forward_step import default_forward_step, with_state
+    from mimotrain.pretrain.training.setup import set_up
+
+    run = set_up(config, pgroups.start(), with_state(default_forward_step), None)
+    parameters = [p for module in run.modules.values() for chunk in module.unwrapped for p in chunk.parameters()]
+    shards = [shard for held in run.optimizer.shards.values() for shard in held if shard.trainable]
+    state = [tensor for shard in shards for tensor in run.optimizer.moments(shard).values()]
+    state += [shard.main for shard in shards if config.precision == "bf16"]
+    gradients = [p.main_grad for p in parameters if p.requires_grad]
+    return [sum(tensor.nbytes for tensor in tensors) for tensors in (parameters, gradients, state)], len(run.tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "overrides"),
+    [
+        ({"dp": 2}, "precision=bf16 model.encoders.image.frozen=true model.language.architecture=qwen3"),
+        ({"tp": 2}, "model.language.architecture=qwen2 model.encoders.image.type=siglip"),
+        (
+            {"pp": 2},
+            "model.language.share_embeddings_and_output_weights=false model.encoders.audio.projector.type=linear",
+        ),
+        ({"ep": 2, "dp": 2}, "model.language.num_experts=4"),
+    ],
+)
+def test_counted_bytes_are_what_ranks_hold(job, sizes, overrides):
+    config = configured(job, f"{parallel(' '.join(f'{axis}={n}' for axis, n in sizes.items()) + ' zero')} {overrides}")
+    ranks = run_ranks(bytes_held, 2, config)
+    description = ModelDescription.of(config.model, tokenizer_size=ranks[0][1], seq_length=128)
+    ones = dict.fromkeys(("tp", "cp", "ep", "pp", "vpp", "dp", "micro_batch_size"), 1)
+    layout = Layout(**ones | sizes, order="tp-cp-ep-dp-pp", recompute=False, encoders={})
+    parameters, gradients, optimizer, _ = fullest_rank(Job(config, description, GPUS["h100"], 2, 8, 8, 128), layout)
+    assert [parameters, gradients] == ranks[0][0][:2]
+    # Buffers are padded before they are split, so replicas' shares differ a little.
+    replicas = ranks[: sizes.get("dp", 1)]
+    assert optimizer == sum(held[2] for held, _ in replicas) / len(replicas)
+
+
+def suggested(capsys, *arguments):
+    assert main(["plan", *map(str, arguments), "--suggest", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["suggestions"]
+
+
+@pytest.mark.parametrize("nproc", [8, 64, 1024])
+def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
+    given = ["parallel.encoders.image={placement: separate, dp: 5}", "batch.global_batch_size=1024"]
+    found = suggested(capsys, "llava-stage2", *given, "--nproc", nproc, "--gpu", "a100-40gb")
+    assert len(found) == 5
+    # The rule of thumb: 6 FLOPs for each parameter and token. Good runs reach a third to a half of an A100's peak.
+    at_peak_s = 6 * 6.74e9 * 1024 * 2048 / (nproc * 312e12)
+    assert 0.25 < at_peak_s / found[0]["step_s"] < 0.6
+    for each in found:
+        assert sum(each["bytes_per_rank"].values()) < 40e9
+        grids = Plan.of(load_config("llava-stage2", [*given, *each["overrides"]]), nproc).rank_map.grids
+        layout = each["layout"]
+        assert all(getattr(grids["language"], axis) == layout[axis] for axis in ("tp", "cp", "pp", "dp", "order"))
+        assert grids["image"].dp == layout["encoders"].get("image", layout)["dp"]
+        assert at_peak_s / (each["step_s"] * (1 - each["bubble"])) < 0.6
+        if layout["encoders"].get("image", {}).get("placement") != "separate":
+            # A pipeline of p stages and v chunks idles for (p - 1) / v of a micro-batch's time in each step.
+            micro_batches, idle = 1024 / (layout["dp"] * layout["micro_batch_size"]), (layout["pp"] - 1) / layout["vpp"]
+            assert each["bubble"] == pytest.approx(idle / (micro_batches + idle))
+        assert layout["tp"] * layout["pp"] > 1  # 7B parameters and their gradients take 40 GB.
+
+
+def test_a_suggestion_trains_to_the_same_result(capsys, job):
+    assert_same(train(job, suggested(capsys, job, "--nproc", 3)[0]["overrides"], nproc=3), reference(job))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--suggest --memory-gb 8", "the leanest needs"), ("--gpu h100", "without --suggest")],
+)
+def test_refusals_name_their_cause(capsys, arguments, cause):
+    assert main(["plan", "llava-stage2", "--nproc", "2", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_suggestion_keeps_the_settings_that_it_does_not_choose(capsys):
+    given = ["parallel.overlap_grad_reduce=false", "parallel.distributed_timeout_minutes=2.5"]
+    best = suggested(capsys, "text", *given, "--nproc", 2)[0]
+    settings = load_config("text", [*given, *best["overrides"]]).parallel
+    assert (settings.overlap_grad_reduce, settings.distributed_timeout_minutes) == (False, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_devices_are_known_by_whole_words_of_their_names(name, key):
+    assert gpu_named(name) is GPUS.get(key)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "wanted"),
+    [
+        ("batch.global_batch_size=8 model.language.num_layers=2", "parallel.encoders.audio.placement=separate"),
+        ("batch.global_batch_size=12 model.language.num_experts=6", "parallel.language.ep=3"),
+    ],
+)
+def test_three_ranks_are_put_to_use(capsys, job, overrides, wanted):
+    assert any(wanted in each["overrides"] for each in suggested(capsys, job, *overrides.split(), "--nproc", 3))
