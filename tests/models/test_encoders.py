@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from commands import call
 from harness import assert_same, configured, conversation, joined, long, make_job, parallel, reference, train
 from PIL import Image
-from pretrained import SIZES, TEXT, command, stored
+from pretrained import SIZES, TEXT, stored
 from safetensors.torch import load_file
 from whole_models import SHAPES, assert_gradients, ragged_job, store_smolvlm, their_losses, write_video
 
@@ -78,10 +79,10 @@ def test_smolvlm_resumes_in_another_layout_and_exports_with_its_options(smolvlm,
     first = train(smolvlm, f"{options} train.exit_interval=1 {parallel('; image separate dp=2')}", 3, output=tmp_path)
     second = train(smolvlm, f"{options} {parallel('tp=2')}", 2, output=tmp_path)
     assert_same(joined(first, second), reference(smolvlm, options))
-    assert command("export", tmp_path, tmp_path / "out")[0] == 0
+    assert call("export", tmp_path, tmp_path / "out")[0] == 0
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
     losses = their_losses(model, transformers.AutoProcessor.from_pretrained(tmp_path / "out"), smolvlm)
-    assert json.loads(command("eval", tmp_path)[1])["valid_loss"] == pytest.approx(losses.mean().item(), 1e-5)
+    assert json.loads(call("eval", tmp_path)[1])["valid_loss"] == pytest.approx(losses.mean().item(), 1e-5)
 
 
 def test_cached_features_of_ragged_items_change_nothing(smolvlm, tmp_path):
@@ -138,7 +139,7 @@ def test_a_tower_gives_transformers_features_and_is_exported_whole(tmp_path, kin
 
     tower = f"model.encoders.image.from_pretrained={tmp_path}/in model.encoders.image.projector.pool=2"
     train(make_job(tmp_path), f"{tower} {ONE_STEP} data.valid=null", output="run")
-    assert command("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    assert call("export", tmp_path / "run", tmp_path / "out")[0] == 0
     source, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("in", "out/image"))
     trained = [key for key in exported if kind != "siglip_vision_model" or "post_layernorm" not in key]
     torch.testing.assert_close({key: exported[key] for key in trained}, {key: source[key] for key in trained})
@@ -242,10 +243,10 @@ def test_the_user_s_own_classes_resume_and_export_but_never_run_unasked(own, tmp
 
     (tmp_path / "ran").unlink()
     for arguments in (["eval"], ["generate", "--prompt", "a"], ["export", tmp_path / "out"]):
-        status, output = command(arguments[0], tmp_path, *arguments[1:])
+        status, output = call(arguments[0], tmp_path, *arguments[1:])
         assert status == 2 and "--trust-code" in output
     assert not (tmp_path / "ran").exists()
-    assert command("export", tmp_path, tmp_path / "out", "--trust-code")[0] == 0
+    assert call("export", tmp_path, tmp_path / "out", "--trust-code")[0] == 0
     exported = {f"image.tower.{key}": x for key, x in load_file(tmp_path / "out/image/model.safetensors").items()}
     torch.testing.assert_close(exported, {name: x for name, x in second.weights.items() if ".tower." in name})
 
