@@ -1,5 +1,8 @@
 """A run that is stopped and resumed follows the unbroken one, under any layout."""
 
+import argparse
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +12,7 @@ from harness import assert_identical, assert_same, joined, long, make_job, metri
 
 from mimotrain.batchsize import BatchSizeError
 from mimotrain.pretrain import ConfigError
+from mimotrain.pretrain.commands import inspect
 
 SIX = "train.train_iters=6 optimizer.lr_decay_style=cosine optimizer.lr_warmup_iters=1"
 TEXT = "model.encoders.image=null data.train={0}/text.txt data.valid=null data.seq_length=8 model.language.num_layers=1"
@@ -122,7 +126,10 @@ def test_changes_are_applied_in_full_and_logged(job, copy):
         ("model.language.frozen=true", "model.language.frozen"),
         ("seed=1", "seed=1"),
         ("train.train_iters=3", "has reached step 4"),
-        ("train.train_iters=6 data.train={0}/valid.json", "data.train .* does not give the samples"),
+        (
+            "train.train_iters=6 data.train={0}/valid.json",
+            "data.train .* does not give the samples.*\n.*allow_other_data",
+        ),
     ],
 )
 def test_other_changes_are_refused_by_name_and_lose_nothing(job, copy, overrides, message):
@@ -130,6 +137,19 @@ def test_other_changes_are_refused_by_name_and_lose_nothing(job, copy, overrides
     with pytest.raises(ConfigError, match=message):
         train(job, overrides.format(job.parent), output=copy)
     assert {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()} == before
+
+
+def test_other_data_may_be_allowed_and_gets_the_warnings_that_inspect_gives(job, copy, tmp_path, capsys):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": ""}]
+    (tmp_path / "other.jsonl").write_text(json.dumps({"messages": turns, "origin": "web"}))
+    other = f"data.train={tmp_path}/other.jsonl"
+    outcome = train(job, f"{other} train.train_iters=5 checkpoint.allow_other_data=true", output=copy)
+    assert [step.step for step in outcome.steps] == [5]
+    *warnings, resumed = (line for line in outcome.summary if re.match("warning: (data.train|.*other.jsonl)", line))
+    assert "gives other samples" in resumed
+    inspect.run(argparse.Namespace(config=str(job), overrides=[other], samples=0))
+    assert re.findall("warning: .*", capsys.readouterr().out)[:3] == warnings
+    assert "'origin' is ignored" in warnings[0] and "empty answer" in warnings[1] and "no media" in warnings[2]
 
 
 def test_a_finished_run_says_so(job, copy):

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.chat is False and (args.image or args.audio):
         raise ConfigError("--no-chat cannot take --image or --audio, which go in a user's turn.")
-    checkpoint, config = open_checkpoint(args, r"data\.(seq_length|max_image_pixels|max_audio_seconds)|precision")
+    data_keys = "seq_length|max_image_pixels|max_audio_seconds|chat_template_kwargs|trust_special_tokens"
+    checkpoint, config = open_checkpoint(args, rf"data\.({data_keys})|precision")
     from mimotrain.pretrain.inference.generate import generate
 
     chat = bool(args.image or args.audio) or (checkpoint.manifest.conversations if args.chat is None else args.chat)

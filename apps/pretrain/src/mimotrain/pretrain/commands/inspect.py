@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
 
     from mimotrain.data_collate import DataError
     from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
-    from mimotrain.pretrain.data.loader import open_source
+    from mimotrain.pretrain.data.loader import data_warnings, open_source
     from mimotrain.pretrain.views import inspect as view
 
     tokenizer, encoders = tokenizer_of(config), media_encoders(config)
@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             corpus = open_source(source, config, tokenizer, encoders, check=False)
             view.print_sources(key, corpus)
+            view.print_warnings(data_warnings(corpus, training=key == "data.train"))
             bad = view.list_bad_records(corpus)
             view.print_statistics(corpus, bad)
             view.print_samples(corpus, tokenizer, bad, args.samples)

@@ -32,6 +32,8 @@ def locate_paths(values: dict[str, Any], folder: Path, overridden: Collection[st
 def _locate_data(data: dict[str, Any], folder: Path, overridden: Collection[str]) -> None:
     """Does what `locate_paths` does, for the `data` section."""
     for key, holder, name in _strings(data, "data."):
+        if key.startswith("data.chat_template_kwargs."):  # Their names are the template's.
+            continue
         base = _base(key, folder, overridden)
         if _DATA_PATH.fullmatch(key):
             holder[name] = _locate(holder[name], base, key)

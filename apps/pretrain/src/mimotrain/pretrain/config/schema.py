@@ -68,6 +68,8 @@ class CheckpointSettings(Section):
     """Another run's output_dir, or one of its checkpoints, whose weights a new run starts from."""
     pretrained_modules: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The modules to take from pretrained_checkpoint. Default: all, and it must have them."""
+    allow_other_data: bool = False
+    """Resume even if data.train does not give the samples that the run was trained on."""
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:

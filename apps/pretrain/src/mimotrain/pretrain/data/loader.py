@@ -23,11 +23,24 @@ def open_source(
     *,
     check: bool = True,
 ) -> Corpus:
-    """Opens the corpus that `data.train` or `data.valid` names, which may be a built-in one."""
+    """Opens the corpus that `data.train` or `data.valid` names, which may be a built-in one.
+
+    It logs nothing, since every rank calls it. `data_warnings` gives what to print.
+    """
     sources = tuple(
         each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
-    return open_corpus(sources, config.data, tokenizer, encoders, check=check)
+    return open_corpus(sources, config.data, tokenizer, encoders, check=check, log_warnings=False)
+
+
+def data_warnings(corpus: Corpus, *, training: bool) -> list[str]:
+    """Returns the lines that both `inspect` and the start of a run print about the training or held-out data."""
+    idle = [name for name, counts in corpus.index.placeholders.items() if training and not counts.any()]
+    no_media = [
+        f"data.train has no media for the encoder {name}. If it should, check data.columns and the source's format."
+        for name in idle
+    ]
+    return [f"warning: {warning}" for warning in (*corpus.warnings, *no_media)]
 
 
 def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:

@@ -1,11 +1,14 @@
 """Evaluates a checkpoint on held-out data."""
 
+import sys
+
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.data.inputs import flops_of, media_encoders
-from mimotrain.pretrain.data.loader import StepLoader, open_source
+from mimotrain.pretrain.data.loader import StepLoader, data_warnings, open_source
 from mimotrain.pretrain.inference.loading import load_session
 from mimotrain.pretrain.records import EvalRecord
+from mimotrain.pretrain.terminal import printable
 from mimotrain.pretrain.training.evaluation import evaluate
 
 _MICRO_BATCHES_PER_PASS = 8
@@ -17,5 +20,7 @@ def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
     session = load_session(checkpoint, config)
     share = session.context.share()
     corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config))
+    for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
+        print(printable(line), file=sys.stderr)
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
     return evaluate(session, StepLoader(corpus, share, session.world, flops_of(config, session.tokenizer)), size)

@@ -51,11 +51,13 @@ def set_up(
         )
 
     train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
-    if starting_point.resumed and starting_point.resumed.data_fingerprint != train.fingerprint:
+    resumed = starting_point.resumed
+    if resumed and resumed.data_fingerprint != train.fingerprint and not config.checkpoint.allow_other_data:
         raise ConfigError(
             f"data.train {config.data.train} does not give the samples that {config.output_dir} was trained on, so the "
-            "run has no place in it.\nTo go on with other data, set another output_dir and "
-            f"checkpoint.pretrained_checkpoint={config.output_dir}."
+            "run has no place in it. The files or settings have changed, or this version reads them differently.\n"
+            "To go on all the same, set checkpoint.allow_other_data=true. To start anew from these weights, set "
+            f"another output_dir and checkpoint.pretrained_checkpoint={config.output_dir}."
         )
 
     description = description_of(config, tokenizer)
@@ -100,4 +102,5 @@ def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[Sh
     reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in already_listed)])
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)
-    run.train_loader.skipped.update(manifest.skipped_records)
+    if manifest.data_fingerprint == run.train_loader.fingerprint:  # In other data, the ids mean other records.
+        run.train_loader.skipped.update(manifest.skipped_records)

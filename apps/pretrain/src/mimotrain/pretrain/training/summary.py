@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from mimotrain.mimo_models import Preprocessor
 from mimotrain.pgroups import Grid
+from mimotrain.pretrain.data.loader import data_warnings
 from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.training.run import Run
 
@@ -29,7 +30,7 @@ def run_info(run: Run) -> RunInfo:
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_pretrained(run), *_starting_point_notes(run), *_idle_encoders(run), *run.plan.warnings)
+    notes = (*_pretrained(run), *_starting_point_notes(run), *_data_notes(run), *run.plan.warnings)
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
 
 
@@ -42,10 +43,15 @@ def _pretrained(run: Run) -> Iterator[str]:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
 
 
-def _idle_encoders(run: Run) -> Iterator[str]:
-    for name, placeholders in run.train_loader.corpus.index.placeholders.items():
-        if not placeholders.any():
-            yield f"warning: data.train has no media for the encoder {name}. If it should, check data.columns."
+def _data_notes(run: Run) -> Iterator[str]:
+    lines = data_warnings(run.train_loader.corpus, training=True)
+    lines += data_warnings(run.valid_loader.corpus, training=False) if run.valid_loader else []
+    yield from dict.fromkeys(lines)
+    if (resumed := run.starting_point.resumed) and resumed.data_fingerprint != run.train_loader.fingerprint:
+        yield (
+            "warning: data.train gives other samples than the run was trained on. It goes on after the first "
+            f"{run.progress.consumed_samples:,} in their order, so some may be repeated or left out."
+        )
 
 
 def _starting_point_notes(run: Run) -> Iterator[str]:

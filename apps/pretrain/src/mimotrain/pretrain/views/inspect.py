@@ -1,7 +1,7 @@
 """Prints what `mimotrain inspect` finds."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, islice
 
 import numpy as np
@@ -21,6 +21,11 @@ def print_sources(key: str, corpus: Corpus) -> None:
     for number, (source, ids) in enumerate(corpus.sources):
         share = f", {float(corpus.shares[number]):.1%} of the blend" if corpus.shares else ""
         print(f"  {printable(str(source))}: {len(ids):,}{share}")
+
+
+def print_warnings(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(f"  {printable(line)}")
 
 
 def list_bad_records(corpus: Corpus) -> set[int]:
@@ -50,8 +55,6 @@ def print_statistics(corpus: Corpus, bad: Collection[int]) -> None:
         values = np.delete(column, list(bad))
         low, median, high, top = np.percentile(values, [0, 50, 95, 100], method="nearest")
         print(f"  {label:{width}}{low:9,}{median:9,}{values.mean():9,.1f}{high:9,}{top:9,}{values.sum():17,}")
-    if idle := np.count_nonzero(np.delete(index.targets, list(bad)) == 0):
-        print(f"  {idle:,} sample(s) have no targets.")
     print()
 
 
