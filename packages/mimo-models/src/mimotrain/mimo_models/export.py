@@ -1,5 +1,6 @@
 """Writes logical weights as a folder that transformers loads."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from transformers.initialization import no_init_weights
 from .description import ModelDescription
 from .errors import ModelError
 from .families.base.whole import WholeFamily
+from .huggingface import saved_folder
+from .huggingface.files import find_file
 from .huggingface.weight_map import KeyFinder, WeightMap
 from .preprocessor import Preprocessor
 
@@ -35,10 +38,12 @@ class Export:
 
     def write(self, folder: Path) -> list[str]:
         """Writes the folder, and returns notes for the user: which class loads what, and what had to change."""
+        notes = self._write(folder)
+        saved_folder.follow_umask(folder)
         language = self.description.settings.language
         untrained = language.family.weight_map.untrained if language.from_pretrained else {}
         lacking = [f"It lacks the weights {keys} ({use}), which are not trained." for keys, use in untrained.items()]
-        return self._write(folder) + lacking
+        return notes + lacking
 
     def _write(self, folder: Path) -> list[str]:
         language, encoders = self.description.settings.language, self.description.settings.encoders
@@ -46,7 +51,7 @@ class Export:
             return self._write_language(folder)
         (name, encoder), *others = encoders.items()
         for whole in WholeFamily.registry.values() if language.family.exports and not others else ():
-            if whole.holds(language, encoder):
+            if whole.holds(language, encoder, self.tokenizer):
                 return self._write_whole(whole, name, folder)
         notes = ["transformers has no class for this model as a whole, so each module has a folder of its own."]
         notes += self._write_language(folder / "language")
@@ -62,29 +67,48 @@ class Export:
         self._save(
             lambda: transformers.AutoModelForCausalLM.from_config(config), {"language": family.weight_map}, folder
         )
+        saved_folder.pin_tokenizer(folder, self.tokenizer)
         return [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer."]
 
     def _write_encoder(self, name: str, folder: Path) -> list[str]:
         settings = self.description.settings.encoders[name]
+        if ":" in settings.type:
+            folder.mkdir()
+            self._save_under_our_names(f"{name}.tower.", folder / "model.safetensors")
+            note = f"{name}: model.safetensors has the parameters of {settings.type.rpartition(':')[2]}."
+            return [note, *self._write_projector(name, folder)]
         tower = replace(self, names=[each for each in self.names if not each.startswith(f"{name}.projector.")])
         model = tower._save(settings.family.build_exported, {name: settings.family.weight_map}, folder)
         Preprocessor(settings).processor.save_pretrained(folder)
+        return [f"{name}: load it with {type(model).__name__}.", *self._write_projector(name, folder)]
+
+    def _write_projector(self, name: str, folder: Path) -> list[str]:
+        settings = self.description.settings.encoders[name]
         self._save_under_our_names(f"{name}.projector.", folder / "projector.safetensors")
-        return [f"{name}: load it with {type(model).__name__}. Its projector is in projector.safetensors."]
+        pool, image = settings.projector.pool, settings.modality == "image"
+        joined = f"{pool} x {pool} patches, row by row," if image else f"{pool} frames"
+        return [
+            f"{name}: its projector is in projector.safetensors." + f" It takes {joined} side by side." * (pool > 1)
+        ]
 
     def _write_whole(self, whole: type[WholeFamily], name: str, folder: Path) -> list[str]:
         language, encoder = self.description.settings.language, self.description.settings.encoders[name]
-        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder).processor)
+        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder))
         tower_map = replace(encoder.family.weight_map, outside=whole.projector_keys)
         maps = {"language": language.family.weight_map, name: tower_map}
         self._save(lambda: getattr(transformers, whole.model_class)(parts.config), maps, folder)
         parts.processor.save_pretrained(folder)
+        saved_folder.pin_tokenizer(folder, parts.processor.tokenizer)
         return [f"{folder.name}: load it with {whole.model_class} and AutoProcessor.", *parts.notes]
 
     def _text_config(self) -> Any:
-        return self.description.settings.language.family.config(
-            vocab_size=self.description.vocab_size,
-            max_position_embeddings=self.description.seq_length,
+        description, language = self.description, self.description.settings.language
+        trained = {
+            "max_position_embeddings": max(language.max_position_embeddings or 0, description.seq_length),
+            "share_embeddings_and_output_weights": description.tied_embeddings,
+        }
+        return language.model_copy(update=trained).family.config(
+            vocab_size=description.vocab_size,
             **{key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
         )
 
@@ -109,7 +133,27 @@ class Export:
         if model.can_generate():
             model.generation_config.eos_token_id = sorted(self.stop_ids)
         model.save_pretrained(folder)
+        saved_folder.add_legacy_rope_keys(folder)
+        if model.can_generate():
+            self._keep_generation_defaults(folder / "generation_config.json")
         return model
+
+    def _keep_generation_defaults(self, path: Path) -> None:
+        """Adds the pretrained model's sampling settings, and its end tokens if the vocabulary is still its own."""
+        source = self.description.settings.language.from_pretrained
+        try:
+            found = find_file(source, path.name) if source else None
+        except ModelError:  # The source has moved, which must not stop an export.
+            found = None
+        if not found:
+            return
+        ours, theirs = json.loads(path.read_bytes()), json.loads(found.read_bytes())
+        ends = theirs.get("eos_token_id")
+        ends = {token for token in (ends if isinstance(ends, list) else [ends]) if token is not None}
+        ends &= set(self.tokenizer.added_tokens_decoder)
+        ours.pop("_from_model_config", None)  # With it, transformers would prefer config.json.
+        kept = {key: value for key, value in theirs.items() if not key.endswith(("_token_id", "_version", "_config"))}
+        path.write_text(json.dumps(ours | kept | {"eos_token_id": sorted({*self.stop_ids, *ends})}, indent=2) + "\n")
 
     def _save_under_our_names(self, prefix: str, path: Path) -> None:
         weights = {name.removeprefix(prefix): self.read(name) for name in self.names if name.startswith(prefix)}

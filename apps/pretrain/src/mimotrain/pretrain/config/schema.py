@@ -68,6 +68,8 @@ class CheckpointSettings(Section):
     """Another run's output_dir, or one of its checkpoints, whose weights a new run starts from."""
     pretrained_modules: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The modules to take from pretrained_checkpoint. Default: all, and it must have them."""
+    allow_other_data: bool = False
+    """Resume even if data.train does not give the samples that the run was trained on."""
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
@@ -155,6 +157,17 @@ class Config(Section):
                 close = difflib.get_close_matches(name, known, n=1)
                 hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known) or 'none'}."
                 raise ValueError(f"{key}.{name} names no module of the model. {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_encoder_layouts(self) -> Self:
+        for name, layout in self.parallel.encoders.items():
+            encoder = self.model.encoders[name]
+            if encoder.family.replicated and (axis := "tp" if layout.tp > 1 else "pp" if layout.pp > 1 else None):
+                raise ValueError(
+                    f"parallel.encoders.{name}.{axis} does not work with type {encoder.type}, which each rank holds "
+                    "whole. Use dp"
+                )
         return self
 
     @model_validator(mode="after")

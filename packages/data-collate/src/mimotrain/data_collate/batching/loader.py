@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..corpus import Corpus
-from ..modalities.decode import EncoderInputs, decode_items, decode_media
+from ..sample import Sample, padding_sample
+from ..settings import DataError
 from .arrange import arrange
 from .collate import MicroBatch, collate
+from .decode import EncoderInputs, decode_items, decode_media
 from .route import RoutedItem, route
 from .share import Share
 
@@ -35,7 +37,7 @@ class MediaRound(TypedDict):
 
 @dataclass
 class StepData:
-    """One step, as one rank sees it."""
+    """Holds one step's micro-batches and routed media, as one rank sees them."""
 
     sample_ids: Sequence[int]
     """The whole step's."""
@@ -44,7 +46,7 @@ class StepData:
     rounds: dict[str, list[MediaRound]]
     """For every routed encoder, a round for each micro-batch index."""
     failed: dict[int, str]
-    """A message for each sample whose media this rank could not decode. Blank inputs stand in."""
+    """A message for each sample whose media or token ids this rank could not use. Blank inputs stand in."""
     skipped: dict[int, str]
     """A message for each of the whole step's samples that is bad, and so has no targets."""
     real_tokens: int
@@ -52,7 +54,7 @@ class StepData:
     _corpus: Corpus = field(repr=False)
 
     def skip(self, failures: Mapping[int, str]) -> None:
-        """Take away the targets of samples that failed, or raise DataError if bad records are errors.
+        """Takes away the targets of samples that failed, or raises DataError if bad records are errors.
 
         Call it on every rank, with `failed` gathered from all of them, so that they skip or stop together.
         """
@@ -67,8 +69,31 @@ class StepData:
                     batch["loss_mask"][:, start:end] = 0
 
 
+class _StandIns:
+    """A `SampleSource` that gives padding for a window of token ids that cannot be used, and notes the cause.
+
+    Only the ranks that read the window see the fault, so it is passed on like a file that fails to decode.
+    """
+
+    def __init__(self, corpus: Corpus, failed: dict[int, str]) -> None:
+        self._corpus, self._failed = corpus, failed
+        self.settings, self.encoders, self.pad_id = corpus.settings, corpus.encoders, corpus.pad_id
+
+    def sample(self, sample_id: int) -> Sample:
+        try:
+            return self._corpus.sample(sample_id)
+        except DataError as error:
+            self._failed[sample_id] = str(error)
+            return padding_sample(self.pad_id, int(self._corpus.index.lengths[sample_id]))
+
+    def name_of(self, sample_id: int) -> str:
+        return self._corpus.name_of(sample_id)
+
+
 @dataclass
-class _Decoded:
+class _DecodedStep:
+    """One step's arrangement and decoded media, as a loader worker sends them to its rank."""
+
     sample_ids: Sequence[int]
     micro_batches: list[tuple[list[int], EncoderInputs]]
     rounds: dict[str, list[tuple[list[RoutedItem], dict[str, Tensor]]]]
@@ -84,22 +109,25 @@ class _Decoded:
 
 
 @dataclass(frozen=True)
-class _StepDecoder(Dataset[_Decoded]):
-    """The slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor."""
+class _StepDecoder(Dataset[_DecodedStep]):
+    """Arranges a step, and decodes this rank's media.
+
+    That is the slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor.
+    """
 
     corpus: Corpus
     share: Share
     costs: Costs | None
 
-    def __getitem__(self, sample_ids: Sequence[int]) -> _Decoded:
+    def __getitem__(self, sample_ids: Sequence[int]) -> _DecodedStep:
         share = self.share
-        step = _Decoded(sample_ids, [], {}, {})
+        step = _DecodedStep(sample_ids, [], {}, {})
         costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
         arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
         arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
         if share.replica is not None:
             for ids in arrangement[share.replica]:
-                inputs, failed = decode_media(self.corpus, ids, share.decode.difference(share.routed))
+                inputs, failed = decode_media(_StandIns(self.corpus, {}), ids, share.decode.difference(share.routed))
                 step.micro_batches.append((ids, inputs))
                 step.failed.update(failed)
         for name, encoder in share.routed.items():
@@ -119,14 +147,14 @@ class _StepDecoder(Dataset[_Decoded]):
 def load_steps(
     corpus: Corpus, steps: Iterable[Sequence[int]], share: Share, costs: Costs | None = None
 ) -> Iterator[StepData]:
-    """Yield each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
+    """Yields each step's data, given its sample ids. Workers read a few steps ahead in `steps`, which may be endless.
 
     Samples are balanced over replicas and micro-batches by `costs`, a function of their ids, or else by length.
     """
     if unknown := {*share.decode, *share.routed} - corpus.encoders.keys():
         raise ValueError(f"cannot decode for {sorted(unknown)}: the encoders are {list(corpus.encoders)}")
     decoder = _StepDecoder(corpus, share, costs)
-    decoded: Iterable[_Decoded] = map(decoder.__getitem__, steps)
+    decoded: Iterable[_DecodedStep] = map(decoder.__getitem__, steps)
     # A copy from memory that is not pinned can make the host wait for the GPU.
     gpu = torch.cuda.is_initialized() if share.gpu is None else share.gpu
     workers = corpus.settings.num_workers
@@ -145,10 +173,11 @@ def load_steps(
             worker_init_fn=_leave_process_group,
         )
     elif gpu:
-        decoded = map(_Decoded.pin_memory, decoded)
+        decoded = map(_DecodedStep.pin_memory, decoded)
     index = corpus.index
     for step in decoded:
-        batches = [collate(corpus, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
+        samples = _StandIns(corpus, step.failed)
+        batches = [collate(samples, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
         for batch in batches if gpu else ():
             _pin_rows(batch)
         yield StepData(
@@ -182,7 +211,7 @@ def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], repl
 
 
 def _leave_process_group(worker: int) -> None:
-    """Ctrl-C and launchers signal a whole group, and a rank needs its workers to finish the step before it stops."""
+    """Shields a worker from signals to its rank's process group: the rank needs it to finish the step first."""
     os.setpgrp()
 
 

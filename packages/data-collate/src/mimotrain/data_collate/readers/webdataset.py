@@ -1,6 +1,7 @@
 """Reads WebDataset shards: tar files in which neighbours that share a name up to its first dot make a record."""
 
 import json
+import lzma
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -8,67 +9,81 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ..modalities.encoder import MARKERS
-from ..modalities.files import MediaFile, Span, modality_of
+from ..modalities.files import MediaFile, Span
+from ..modalities.registry import MODALITIES, modality_of
 from ..settings import DataError
-from .json_records import Records, parse_json
-from .text import too_large
+from .base import ReadOptions, RecordReader, Records, column_key
+from .json_records import parse_json
+from .text_stream import too_large
 
 _TEXT = {"txt": "text", "text": "text", "caption": "caption", "cls": "cls", "json": "json"}
-_HALVES_REMEMBERED = 100_000
+_KEYS_REMEMBERED = 100_000
 _VIDEO = ("mp4", "webm", "mkv", "mov", "avi")
 
 
-def read_shard(path: Path, limit: int) -> Records:
+class WebDatasetReader(RecordReader):
+    """Tar shards. Media are read in place, or copied into the index if the shard is compressed."""
+
+    title = "WebDataset"
+    suffixes = (".tar", ".tgz")
+
+    def records(self, path: Path, options: ReadOptions) -> Records:
+        return _read_shard(path, options.max_characters)
+
+
+def _read_shard(path: Path, limit: int) -> Records:
     try:
         with tarfile.open(path) as archive:
-            halves: dict[str, bool] = {}
-            for key, members in groupby(_members(archive), key=lambda member: _split(member.name)[0]):
+            has_media: dict[str, bool] = {}
+            for key, members in groupby(_members(archive), key=lambda member: _key_and_extension(member.name)[0]):
                 try:
                     record = _record(archive, members, path, limit)
                 except DataError as error:
                     yield f"sample {key}", error
                     continue
                 # Plain `tar` packs a folder in no order. The captions would then train as documents.
-                kinds = {name in MARKERS and _is_member(value) for name, value in record.items()}
-                if len(kinds) == 1 and halves.setdefault(key, True in kinds) not in kinds:
+                kinds = {name in MODALITIES and _holds_members(record[name]) for name in record if name[:1] != "."}
+                if len(kinds) == 1 and has_media.setdefault(key, True in kinds) not in kinds:
                     raise DataError(f"{path}: the files of sample {key} lie apart. Pack it with `tar --sort=name`.")
-                if len(halves) > _HALVES_REMEMBERED:
-                    halves.clear()
+                if len(has_media) > _KEYS_REMEMBERED:
+                    has_media.clear()
                 yield f"sample {key}", record
             # tarfile takes a header that is missing or damaged for the end.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset}")
-    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise DataError(f"{path} cannot be read as a tar file: {cause}.") from error
 
 
-def _is_member(value: object) -> bool:
+def _holds_members(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(each, MediaFile) for each in value)
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Yields the regular files that are not hidden."""
     while member := archive.next():
         vars(archive)["members"].clear()  # It would keep every header.
         if member.isfile() and not member.name.rpartition("/")[2].startswith("."):
             yield member
 
 
-def _split(name: str) -> tuple[str, str]:
+def _key_and_extension(name: str) -> tuple[str, str]:
     folder, slash, base = name.rpartition("/")
     stem, _, extension = base.partition(".")
     return folder + slash + stem, extension.lower()
 
 
 def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
+    """Joins the members of one sample into a record, with their media under `image` and `audio`."""
     fields: dict[str, object] = {}
     media: dict[str, list[MediaFile]] = {}
     video: dict[str, object] = {}
+    unread: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
-        extension = _split(member.name)[1]
+        extension = _key_and_extension(member.name)[1]
         if modality := modality_of(member.name):
             span = Span(str(path.absolute()), member.offset_data, member.size)
             content = archive.extractfile(member).read() if compressed else span
@@ -85,8 +100,29 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
                 raise DataError(f"{member.name}: {value}")
             else:
                 fields = (value if isinstance(value, dict) else {"conversations": value}) | fields
+        else:
+            unread[f".{extension}"] = member.name  # So that it is reported as ignored.
+    for modality, files in media.items():
+        media[modality] = _in_named_order(files, fields, MODALITIES[modality].keys)
     # The .txt member is the caption, whatever the metadata beside it calls one.
-    return fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+    return unread | fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+
+
+def _in_named_order(files: list[MediaFile], fields: dict[str, object], keys: tuple[str, ...]) -> list[MediaFile]:
+    """Orders a sample's members as its .json lists them, by their names or by what follows the sample's key."""
+    listed = [fields.pop(key) for key in list(fields) if column_key(key) in keys]
+    names = next((each for each in listed if isinstance(each, list) and each), None)
+    if names is None or len(files) == 1:
+        return files
+    by_name = {}
+    for file in files:
+        base = file.path.rpartition("/")[2]
+        by_name[base] = by_name[base.partition(".")[2]] = file
+    ordered = [by_name.get(str(name).rpartition("/")[2]) for name in names if name is not None]
+    if set(ordered) != set(files):
+        members = ", ".join(file.path.rpartition("/")[2] for file in files)
+        raise DataError(f"it lists {names!r:.200}, but its files are {members}, so their order is unknown.")
+    return list(filter(None, ordered))
 
 
 def _decode(content: bytes, name: str) -> str:

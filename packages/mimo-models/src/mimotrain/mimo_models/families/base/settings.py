@@ -55,7 +55,11 @@ class TransformerSettings(Settings):
         required = (name for name, field in cls.model_fields.items() if field.is_required())
         if not source or not isinstance(source, str) or all(name in values for name in required):
             return values
-        return cls.read_pretrained(source) | values
+        theirs = cls.read_pretrained(source)
+        sections = {
+            key: theirs[key] | ours for key, ours in values.items() if {type(ours), type(theirs.get(key))} == {dict}
+        }
+        return theirs | values | sections
 
     @classmethod
     def read_pretrained(cls, source: str) -> dict[str, Any]:
@@ -66,6 +70,18 @@ class TransformerSettings(Settings):
             return cls._read(config)
         except UnsupportedOption as error:
             raise ModelError(f"{source} has {error}") from None
+
+    def check_pretrained(self, key: str) -> None:
+        """Raises unless these settings, which a config has under `key`, describe their `from_pretrained`."""
+        source = str(self.from_pretrained)
+        ours, theirs = dict(self) | self.derived, self.read_pretrained(source)
+        for name in sorted(theirs.keys() - self._free_keys(theirs)):
+            if ours[name] != theirs[name]:
+                raise ModelError(f"{key}.{name} is {ours[name]}, but {source} has {theirs[name]}. Give that value.")
+
+    def _free_keys(self, pretrained: dict[str, Any]) -> set[str]:
+        """Returns the keys for which a pretrained model's values are only defaults."""
+        raise NotImplementedError
 
     @classmethod
     def _read(cls, config: Any) -> dict[str, Any]:

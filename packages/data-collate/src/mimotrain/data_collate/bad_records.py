@@ -1,0 +1,43 @@
+"""Decodes all of a corpus's media, to find the bad records that the index cannot."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from .corpus import Corpus
+from .modalities.registry import MODALITIES
+from .sample import decode_failure
+
+_SAMPLES_AT_ONCE = 1024
+_MOST_THREADS = 8
+
+
+def survey(corpus: Corpus) -> Iterator[str | None]:
+    """Yields, for each sample in turn, its name and the cause if it is bad, and None if it is not."""
+
+    def problem_of(sample_id: int) -> str | None:
+        for item in corpus.sample(sample_id).media:
+            encoder = corpus.encoders[item.encoder]
+            try:
+                encoder.prepare(MODALITIES[encoder.modality].decode(item, encoder, corpus.settings))
+            except Exception as error:  # Decoders raise many types for a damaged file.
+                return decode_failure(corpus, sample_id, item, error)
+        return None
+
+    index = corpus.index
+    # Threads are enough, because the decoders release the interpreter's lock.
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        for first in range(0, len(corpus), _SAMPLES_AT_ONCE):
+            ids = range(len(corpus))[first : first + _SAMPLES_AT_ONCE]
+            # Windows of text come by the million, and none is looked at.
+            span = slice(ids.start, ids.stop)
+            problems: list[str | None] = [None] * len(ids)
+            for place in np.flatnonzero(index.lengths[span] == 0).tolist():
+                problems[place] = index.bad.get(ids[place])
+            placeholders = sum((counts[span] for counts in index.placeholders.values()), np.zeros(len(ids)))
+            places = np.flatnonzero(placeholders).tolist()
+            for place, problem in zip(places, pool.map(problem_of, [ids[place] for place in places]), strict=True):
+                problems[place] = problem
+            yield from problems

@@ -1,0 +1,111 @@
+"""Reads samples back from a store, in sections: ranges of sample ids of one kind."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..modalities.files import MediaItem, Span, TimeRange
+from ..readers.megatron import TokenFile
+from ..sample import Sample
+from .store import Store
+
+
+class Section(Protocol):
+    """Consecutive samples of one kind, numbered from 0. The methods are those of `Corpus`."""
+
+    count: int
+
+    def sample(self, number: int) -> Sample: ...
+
+    def name_of(self, number: int) -> str: ...
+
+    def turns(self, number: int) -> tuple[str, str] | None: ...
+
+
+@dataclass
+class _Records:
+    """Samples that are stored one to a row, from row `first`."""
+
+    store: Store
+    first: int
+    count: int
+
+    def sample(self, number: int) -> Sample:
+        store, row = self.store, self.first + number
+        media = [
+            MediaItem(*item)._replace(content=self._content(row, content), time_range=times and TimeRange(*times))
+            for *item, content, times in self._details(number)[2]
+        ]
+        return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
+
+    def name_of(self, number: int) -> str:
+        return self._details(number)[0]
+
+    def turns(self, number: int) -> tuple[str, str] | None:
+        exchange = self._details(number)[1]
+        return (exchange[0], exchange[1]) if exchange else None
+
+    def _details(self, number: int) -> Any:
+        return self.store.json("details", self.first + number)
+
+    def _content(self, row: int, stored: int | list | None) -> memoryview | Span | None:
+        if isinstance(stored, int):  # A row of `media`, counted from the first of the record's stretch.
+            return self.store.row("media", int(self.store.column("first-media", np.int64)[row]) + stored).data
+        return Span(*stored) if stored else None
+
+
+@dataclass
+class _Windows:
+    """Windows of a long sequence of tokens, in which every token but the first is a target exactly once.
+
+    The last window is short: packing makes that free.
+    """
+
+    store: Store
+    first: int
+    tokens: int
+    count: int
+    seq_length: int
+    file: TokenFile | None
+    """Holds the tokens, if the store does not."""
+    name: str
+
+    def sample(self, number: int) -> Sample:
+        start = number * self.seq_length
+        span = slice(self.first + start, self.first + min(start + self.seq_length + 1, self.tokens))
+        tokens = self.file[span] if self.file else self.store.column("text", np.int32)[span]
+        return Sample(tokens, np.ones(len(tokens) - 1, dtype=np.bool_))
+
+    def name_of(self, number: int) -> str:
+        start = self.first + number * self.seq_length
+        if self.file:
+            return f"{self.name}, from token {start + 1}"
+        starts = self.store.column("document-starts", np.int64)
+        document = int(np.searchsorted(starts, start, side="right")) - 1
+        return f"{self.store.json('documents', document)}, from token {start - starts[document] + 1}"
+
+    def turns(self, number: int) -> None:
+        return None
+
+
+def read_sections(store: Store, seq_length: int) -> list[Section]:
+    """Returns the store's sections, in the order of their sample ids."""
+    sections: list[Section] = []
+    for section in store.manifest["sections"]:
+        if section["kind"] == "records":
+            sections.append(_Records(store, section["first"], section["count"]))
+        else:
+            file = TokenFile(section["path"], section["tokenizer_size"]) if section["kind"] == "tokenized" else None
+            sections.append(
+                _Windows(
+                    store,
+                    section.get("first", 0),
+                    section["tokens"],
+                    section["count"],
+                    seq_length,
+                    file,
+                    section.get("name", ""),
+                )
+            )
+    return sections
