@@ -3,10 +3,12 @@
 import statistics
 import time
 
+import numpy as np
 import torch
 
 from mimotrain.data_collate import sample_ids
 from mimotrain.data_collate.batching.arrange import arrange
+from mimotrain.data_collate.batching.route import route
 from mimotrain.mimo_models import ModelSettings, training_flops
 
 from .workload import IMAGE_TOKENS, VOCABULARY, text_lengths
@@ -40,4 +42,20 @@ def slowest_rank(ranks: int = 64, per_rank: int = 8, steps: int = 50) -> dict[st
         for name, shares in [("dealt", [ids[r::ranks] for r in range(ranks)]), ("balanced", [b[0] for b in balanced])]:
             loads = [sum(costs[i] for i in share) for share in shares]
             ratios[name].append(max(loads) / statistics.fmean(loads))
+    return {name: statistics.fmean(values) for name, values in ratios.items()}
+
+
+def slowest_encoder_replica(ranks: int = 64, per_rank: int = 8, steps: int = 50) -> dict[str, float]:
+    """Returns the slowest encoder replica's tiles over the mean, with images left where their samples are or routed.
+
+    Each sample has one image of 1 to 17 tiles, all equally likely.
+    """
+    rng, ratios = np.random.default_rng(0), dict[str, list[float]](dealt=[], balanced=[])
+    arrangement = [[list(range(rank * per_rank, (rank + 1) * per_rank))] for rank in range(ranks)]
+    for _ in range(steps):
+        tiles = rng.integers(1, 18, (ranks * per_rank, 1)).tolist()
+        [items] = route(arrangement, tiles, ranks, tiles)
+        for name, owner in [("dealt", "language_replica"), ("balanced", "encoder_replica")]:
+            loads = np.bincount([getattr(item, owner) for item in items], [item.length for item in items], ranks)
+            ratios[name].append(float(loads.max() / loads.mean()))
     return {name: statistics.fmean(values) for name, values in ratios.items()}

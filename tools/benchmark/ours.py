@@ -45,8 +45,9 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
         data = {"train": str(folder / "train.txt"), "seq_length": workload.window}
     else:
         frozen = {"language": {"frozen": task == "projector"}, "encoders": {"image": {"frozen": True}}}
-        model = {"from_pretrained": str(folder / "multimodal"), **frozen}
-        data = {"train": str(folder / "train.json"), "seq_length": 2048}
+        name, records, length = ("smolvlm", "smolvlm", 4096) if task == "smolvlm" else ("multimodal", "train", 2048)
+        model = {"from_pretrained": str(folder / name), **frozen}
+        data = {"train": str(folder / f"{records}.json"), "seq_length": length}
     batch = {"micro_batch_size": workload.batch if cuda else 2, "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
     return {"model": model, "data": data, "batch": batch, "performance": cache}

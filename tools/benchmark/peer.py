@@ -8,9 +8,9 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaForCausalLM, LlavaForConditionalGeneration, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from .stronger import TargetsOnly, varlen_arguments
+from .stronger import TargetsOnly, tower_of, varlen_arguments
 from .timing import Timing
 from .workload import LR, PAD, Workload
 
@@ -38,12 +38,18 @@ NAMES = {
 }
 """Every rival. A setting alone is the Trainer as shipped, and VARIANT:SETTING is a stronger one."""
 
+_CLASSES = {
+    "text": transformers.LlamaForCausalLM,
+    "multimodal": transformers.LlavaForConditionalGeneration,
+    "smolvlm": transformers.Idefics3ForConditionalGeneration,
+}
+
 
 def run(workload: Workload, task: str, name: str) -> Timing:
     """Trains one task with the rival `name`, which is a key of `NAMES`, and returns its timing."""
     transformers.logging.disable_progress_bar()
     variant, _, setting = name.rpartition(":")
-    kind, cuda = "text" if task == "text" else "multimodal", torch.cuda.is_available()
+    kind, cuda = "multimodal" if task == "projector" else task, torch.cuda.is_available()
     timing, timed = Timing(workload.warm_up), slice(workload.batch * workload.warm_up, None)
     rows = json.loads((workload.folder / "tokens.json").read_text())[kind]
     rows = [rows[number] for number in workload.order()]
@@ -51,13 +57,11 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         rows[timed] = sorted(rows[timed], key=lambda row: len(row["tokens"]))
 
     attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
-    model = (LlamaForCausalLM if kind == "text" else LlavaForConditionalGeneration).from_pretrained(
-        workload.folder / kind, attn_implementation=attention
-    )
+    model = _CLASSES[kind].from_pretrained(workload.folder / kind, attn_implementation=attention)
     if task == "projector":
         model.requires_grad_(False).model.multi_modal_projector.requires_grad_(True)
-    elif task == "multimodal":
-        model.model.vision_tower.requires_grad_(False)
+    elif tower := tower_of(model):
+        tower.requires_grad_(False)
     for parameter in model.parameters():
         if cuda and not parameter.requires_grad:  # It needs no fp32 master, which autocast would convert at every step.
             parameter.data = parameter.data.bfloat16()
@@ -88,9 +92,9 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         remove_unused_columns=False,
     )
     flatten = setting in ("padding_free", "halves")
-    collator = _Collator(workload, flatten, stronger=bool(variant))
+    collator = _Collator(workload, kind, flatten, stronger=bool(variant))
     if variant:
-        model = TargetsOnly(model, variant, flatten, ragged=kind == "multimodal")
+        model = TargetsOnly(model, variant, flatten, ragged=kind != "text")
         if cuda and variant != "targets":
             model.cuda().compile_for(collator(list(part)) for part in batched(rows, size))
     Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[StepTimer()]).train()
@@ -98,9 +102,11 @@ def run(workload: Workload, task: str, name: str) -> Timing:
 
 
 class _Collator:
-    def __init__(self, workload: Workload, flatten: bool, stronger: bool) -> None:
+    def __init__(self, workload: Workload, kind: str, flatten: bool, stronger: bool) -> None:
         self._folder, self._flatten, self._images = workload.folder, flatten, transformers.SiglipImageProcessorPil()
-        self._stronger = stronger
+        self._stronger, self._tiled = stronger, kind == "smolvlm"
+        if self._tiled:
+            self._images = transformers.Idefics3ImageProcessor.from_pretrained(workload.folder / kind)
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         tokens = [torch.tensor(row["tokens"]) for row in rows]
@@ -119,5 +125,6 @@ class _Collator:
             batch |= varlen_arguments([len(ids) for ids in tokens]) if self._flatten else {}
         if "image" in rows[0]:
             images = [Image.open(self._folder / row["image"]) for row in rows]
-            batch |= self._images(images, return_tensors="pt")
+            # As one sample's images, so that none is padded to the most tiles. The model flattens them anyway.
+            batch["pixel_values"] = self._images([images] if self._tiled else images, return_tensors="pt").pixel_values
         return batch

@@ -28,6 +28,8 @@ def usual_rivals(task: str) -> list[str]:
     shipped = [name for name in peer.SETTINGS if not (cuda and name == "unpadded")]
     if task == "projector":
         return shipped[1:]
+    if task == "smolvlm":
+        return shipped
     if cuda:
         return [*shipped, "liger:padding_free", "compiled:padding_free", "compiled:grouped", "targets:padding_free"]
     return [*shipped, "targets:unpadded", "targets:halves", "compiled:unpadded", "compiled:halves"]
@@ -37,6 +39,7 @@ def measure(workload: Workload, rivals: dict[str, Sequence[str]], rounds: int) -
     """Races the rivals of each task. Yields the figures so far after every run, so that a cut loses little."""
     result: dict[str, Any] = defaultdict(dict)
     result["matmul_tflops"], result["slowest_of_64_ranks"] = machine.matmul_tflops(), machine.slowest_rank()
+    result["slowest_of_64_encoder_replicas"] = machine.slowest_encoder_replica()
     for task, names in rivals.items():
         for timings in _race(workload, task, names, rounds, result["failures"]):
             _add_figures(result, workload, task, timings)
@@ -114,6 +117,7 @@ def _add_figures(result: dict[str, Any], workload: Workload, task: str, timings:
     comparisons = {
         "multimodal": {"multimodal_default": "default", "multimodal_tuned": shipped, "multimodal_stronger": stronger},
         "projector": {"projector_cached": shipped},
+        "smolvlm": {"smolvlm_tuned": shipped, "smolvlm_stronger": stronger},
         "text": {"text": shipped, "text_best": best},
     }
     for label, rival in comparisons[task].items():

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 
 class TargetsOnly(nn.Module):
-    """A Llama or LLaVA model that gives the Trainer its loss, with the output layer applied to the targets alone."""
+    """A model that gives the Trainer its loss, with the output layer applied to the targets alone."""
 
     def __init__(self, model: transformers.PreTrainedModel, variant: str, flattened: bool, ragged: bool) -> None:
         super().__init__()
         self.model, self.summed_loss = model, _summed_loss
-        language = getattr(model.model, "language_model", model.model)
+        language = getattr(model.model, "language_model", getattr(model.model, "text_model", model.model))
         if torch.cuda.is_available():
             # cuDNN's attention builds a graph for each new length.
             torch.backends.cuda.enable_cudnn_sdp(not ragged)
@@ -32,9 +32,9 @@ class TargetsOnly(nn.Module):
             for layer in language.layers:
                 layer.forward = torch.compile(layer.forward, dynamic=ragged)
             self.summed_loss = torch.compile(_summed_loss, dynamic=ragged)
-        if variant != "targets" and hasattr(model.model, "vision_tower"):
+        if variant != "targets" and (tower := tower_of(model)):
             # Liger's patch leaves SigLIP as it is, so that variant compiles it too.
-            for layer in model.model.vision_tower.encoder.layers:
+            for layer in tower.encoder.layers:
                 layer.forward = torch.compile(layer.forward, dynamic=False)
 
     def forward(self, labels: Tensor, targets: Tensor, num_items_in_batch: Tensor, **inputs: Any) -> dict[str, Tensor]:
@@ -53,6 +53,11 @@ class TargetsOnly(nn.Module):
                 loss = self(**inputs, num_items_in_batch=len(batch["targets"]))["loss"]
             loss.backward()
         self.zero_grad()
+
+
+def tower_of(model: transformers.PreTrainedModel) -> Any:
+    """Returns the vision encoder of a LLaVA or a SmolVLM, and None for a text model."""
+    return getattr(model.model, "vision_tower", getattr(model.model, "vision_model", None))
 
 
 def varlen_arguments(lengths: list[int]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class Workload:
     """Makes the models too small to measure anything, for checking the tools."""
     overrides: tuple[str, ...] = ()
     """Changes to mimotrain's config, as KEY=VALUE."""
+    grids: tuple[tuple[int, int], ...] = ((1, 1), (1, 2), (1, 1), (1, 1))
+    """The rows and columns of SmolVLM's tiles in each image, in turn. Several tiles bring a view of the whole too."""
 
     @classmethod
     def standard(cls, folder: Path, tiny: bool = False) -> Self:
@@ -58,7 +60,8 @@ class Workload:
         threads = torch.get_num_threads()
         if torch.cuda.is_available():
             # A GPU's allocator and the loader's workers need more than one step to settle.
-            return cls(folder, sixths=6, batch=32, steps=20, window=512, threads=threads, warm_up=3)
+            grids = (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (3, 3), (4, 3), (4, 4)
+            return cls(folder, sixths=6, batch=32, steps=20, window=512, threads=threads, warm_up=3, grids=grids)
         return cls(folder, sixths=6, batch=4, steps=2, window=512, threads=threads)
 
     @property
@@ -70,20 +73,30 @@ class Workload:
         count = self.batch * (self.warm_up + self.steps)
         return sample_ids(0, count, 0, count)
 
-    def write(self) -> None:
-        """Writes the models, the tokenizer and the data into the folder."""
-        torch.manual_seed(0)
-        transformers.logging.disable_progress_bar()
-        text = transformers.LlamaConfig(
-            vocab_size=VOCABULARY,
+    def text_lengths(self) -> list[tuple[int, int]]:
+        """Returns each sample's id and the length of its text, in the order of training."""
+        # The timed samples get the whole distribution, whichever the warm-up takes.
+        lengths = [*text_lengths(self.batch * self.warm_up), *text_lengths(self.samples)]
+        return list(zip(self.order(), lengths, strict=True))
+
+    def text_config(self, vocabulary: int, tied: bool) -> Any:
+        """Returns transformers' config of a language model of SmolLM2-135M's shape."""
+        return transformers.LlamaConfig(
+            vocab_size=vocabulary,
             hidden_size=72 if self.tiny else 576,
             intermediate_size=128 if self.tiny else 1536,
             num_hidden_layers=2 if self.tiny else 5 * self.sixths,
             num_attention_heads=9,
             num_key_value_heads=3,
-            tie_word_embeddings=True,
+            tie_word_embeddings=tied,
             use_cache=False,
         )
+
+    def write(self) -> None:
+        """Writes the models, the tokenizer and the data into the folder. SmolVLM's are written apart."""
+        torch.manual_seed(0)
+        transformers.logging.disable_progress_bar()
+        text = self.text_config(VOCABULARY, tied=True)
         # The last layer gives the features and there is no pooling head, so the Trainer wastes nothing on the tower.
         narrow = {"hidden_size": 96, "intermediate_size": 128} if self.tiny else {}
         vision = transformers.SiglipVisionConfig(num_hidden_layers=2 * self.sixths, vision_use_head=False, **narrow)
@@ -99,34 +112,42 @@ class Workload:
         transformers.SiglipImageProcessorPil().save_pretrained(self.folder / "multimodal")
         transformers.LlamaForCausalLM(text).save_pretrained(self.folder / "text")
         for name in ("multimodal", "text"):
-            _tokenizer().save_pretrained(self.folder / name)
+            word_tokenizer().save_pretrained(self.folder / name)
         self._write_data(np.random.default_rng(0))
 
     def _write_data(self, rng: np.random.Generator) -> None:
-        def words(count: int) -> list[int]:
-            return rng.integers(FIRST_WORD, VOCABULARY, count).tolist()
-
-        def spelt(tokens: list[int]) -> str:
-            return " ".join(f"w{token}" for token in tokens)
-
         records, rows = [], []
-        # The timed samples get the whole distribution, whichever the warm-up takes.
-        lengths = [*text_lengths(self.batch * self.warm_up), *text_lengths(self.samples)]
-        for number, length in sorted(zip(self.order(), lengths, strict=True)):
-            image, question, answer = f"{number}.jpg", words(length - length // 2 - 2), words(length // 2 - 1)
+        for number, length in sorted(self.text_lengths()):
+            image = f"{number}.jpg"
+            record, question, answer = conversation(rng, image, length)
             Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((400, 300)).save(self.folder / image)
-            turns = [("human", f"<image> {spelt(question)}"), ("gpt", spelt(answer))]
-            records.append({"image": image, "conversations": [{"from": who, "value": text} for who, text in turns]})
+            records.append(record)
             prompt = [USER, *[IMAGE] * IMAGE_TOKENS, *question, ASSISTANT]
             rows.append({"image": image, "tokens": [*prompt, *answer, EOS], "first_target": len(prompt)})
-        stream = [*words(len(rows) * self.window), EOS]
+        stream = [*_words(rng, len(rows) * self.window), EOS]
         windows = [{"tokens": stream[at : at + self.window + 1]} for at in range(0, len(stream) - 1, self.window)]
         (self.folder / "train.json").write_text(json.dumps(records))
-        (self.folder / "train.txt").write_text(spelt(stream[:-1]))
+        (self.folder / "train.txt").write_text(_spelt(stream[:-1]))
         (self.folder / "tokens.json").write_text(json.dumps({"multimodal": rows, "text": windows}))
 
 
-def _tokenizer() -> transformers.PreTrainedTokenizerFast:
+def conversation(rng: np.random.Generator, image: str, length: int) -> tuple[dict[str, Any], list[int], list[int]]:
+    """Returns a record about an image with `length` tokens of text, and the tokens of its question and its answer."""
+    question, answer = _words(rng, length - length // 2 - 2), _words(rng, length // 2 - 1)
+    turns = [{"from": "human", "value": f"<image> {_spelt(question)}"}, {"from": "gpt", "value": _spelt(answer)}]
+    return {"image": image, "conversations": turns}, question, answer
+
+
+def _words(rng: np.random.Generator, count: int) -> list[int]:
+    return rng.integers(FIRST_WORD, VOCABULARY, count).tolist()
+
+
+def _spelt(tokens: list[int]) -> str:
+    return " ".join(f"w{token}" for token in tokens)
+
+
+def word_tokenizer() -> transformers.PreTrainedTokenizerFast:
+    """Returns a tokenizer in which the word `w7` is token 7."""
     vocabulary = [*_SPECIAL, *(f"w{token}" for token in range(FIRST_WORD, VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(vocabulary)}, unk_token="<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
