@@ -59,7 +59,7 @@ def is_public(name):
 
 def arguments(value):
     """Returns a signature such as "a, b=, *, c=", without types or defaults. What is not called has None."""
-    if not (inspect.isroutine(value) or inspect.isclass(value)):
+    if not (callable(value) and (inspect.isroutine(value) or inspect.isclass(value))):
         return None
     try:
         parameters = inspect.signature(value).parameters.values()

@@ -31,6 +31,7 @@ class Registered:
     """The `model_type` of each transformers config that the family reads."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "name" in vars(cls):
             cls.registry[cls.name] = cls
 
