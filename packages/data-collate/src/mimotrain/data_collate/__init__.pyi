@@ -11,7 +11,9 @@ from .batching.share import Share as Share
 from .chat.tokenizer import load_tokenizer as load_tokenizer
 from .corpus import Corpus as Corpus
 from .corpus import open_corpus as open_corpus
+from .modalities.media_encoder import ItemLayout as ItemLayout
 from .modalities.media_encoder import MediaEncoder as MediaEncoder
+from .modalities.media_encoder import MediaSize as MediaSize
 from .sample_order import sample_ids as sample_ids
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings

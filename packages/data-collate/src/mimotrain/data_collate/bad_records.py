@@ -21,7 +21,7 @@ def survey(corpus: Corpus) -> Iterator[str | None]:
         for item in corpus.sample(sample_id).media:
             encoder = corpus.encoders[item.encoder]
             try:
-                encoder.prepare(MODALITIES[encoder.modality].decode(item, encoder, corpus.settings))
+                encoder.prepare(MODALITIES[item.modality].decode(item, encoder, corpus.settings))
             except Exception as error:  # Decoders raise many types for a damaged file.
                 return decode_failure(corpus, sample_id, item, error)
         return None

@@ -49,4 +49,4 @@ def padding_sample(pad_id: int, length: int) -> Sample:
 
 def decode_failure(corpus: SampleSource, sample_id: int, item: MediaItem, error: Exception) -> str:
     """Returns the message for an item that could not be decoded."""
-    return f"{corpus.name_of(sample_id)}: {corpus.encoders[item.encoder].modality} {item.path} cannot be read: {error}"
+    return f"{corpus.name_of(sample_id)}: {item.modality} {item.path} cannot be read: {error}"

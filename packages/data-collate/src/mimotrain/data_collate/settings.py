@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-type Columns = dict[Literal["image", "audio", "text", "messages", "prompt", "completion"], str]
+type Columns = dict[Literal["image", "audio", "video", "text", "messages", "prompt", "completion"], str]
 type Format = Literal["json", "jsonl", "csv", "tsv", "parquet", "webdataset", "coco", "pairs", "megatron", "text"]
 
 RESERVED_TEMPLATE_NAMES = frozenset(
@@ -127,7 +127,7 @@ class DataSettings(_Settings):
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
     columns: Columns = {}
-    """The data's own names for image, audio, text, messages, prompt or completion: `{image: photo, text: alt}`."""
+    """The data's own names for image, audio, video, text, messages, prompt or completion: `{image: photo, text: alt}`."""
 
     caption_prompt: str = ""
     """The question that goes with the media of a caption pair."""
@@ -158,8 +158,10 @@ class DataSettings(_Settings):
     max_image_pixels: PositiveInt = 250_000_000
     """A larger image is a bad record, refused from its header."""
 
+    max_video_pixels: PositiveInt = 2_000_000_000
+    """A video whose chosen frames have more pixels in all, before any resizing, is a bad record."""
     max_audio_seconds: Annotated[float, Field(gt=0)] = 3600
-    """A longer clip is a bad record, refused from its header. An encoder's window may be shorter."""
+    """A longer clip is a bad record, refused from its header."""
 
     max_record_characters: PositiveInt = 50_000_000
     """A record with more text is refused before it is tokenized. Plain text files may have any size."""

@@ -11,8 +11,9 @@ from mimotrain.pretrain.terminal import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_argument(parser)
     add_overrides(parser)
-    parser.add_argument("--prompt", metavar="TEXT", required=True, help="may hold <image> and <audio> markers")
+    parser.add_argument("--prompt", metavar="TEXT", required=True, help="may hold <image>, <video> and <audio> markers")
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
+    parser.add_argument("--video", metavar="FILE", action="append", default=[], help="may be repeated")
     parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
     parser.add_argument("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
     parser.add_argument(
@@ -23,13 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.chat is False and (args.image or args.audio):
-        raise ConfigError("--no-chat cannot take --image or --audio, which go in a user's turn.")
-    data_keys = "seq_length|max_image_pixels|max_audio_seconds|chat_template_kwargs|trust_special_tokens"
+    media = args.image, args.audio, args.video
+    if args.chat is False and any(media):
+        raise ConfigError("--no-chat cannot take --image, --video or --audio, which go in a user's turn.")
+    data_keys = "seq_length|max_(image|video)_pixels|max_audio_seconds|chat_template_kwargs|trust_special_tokens"
     checkpoint, config = open_checkpoint(args, rf"data\.({data_keys})|precision")
     from mimotrain.pretrain.inference.generate import generate
 
-    chat = bool(args.image or args.audio) or (checkpoint.manifest.conversations if args.chat is None else args.chat)
-    text = generate(checkpoint, config, args.prompt, args.image, args.audio, args.max_new_tokens, chat)
+    chat = any(media) or (checkpoint.manifest.conversations if args.chat is None else args.chat)
+    text = generate(checkpoint, config, args.prompt, *media, args.max_new_tokens, chat)
     print("\n".join(map(printable, text.split("\n"))))
     return 0

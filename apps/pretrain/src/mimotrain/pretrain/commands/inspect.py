@@ -20,7 +20,8 @@ def run(args: argparse.Namespace) -> int:
     from mimotrain.pretrain.data.loader import data_warnings, open_source
     from mimotrain.pretrain.views import inspect as view
 
-    tokenizer, encoders = tokenizer_of(config), media_encoders(config)
+    tokenizer = tokenizer_of(config)
+    encoders = media_encoders(config, tokenizer)
     stops = []
     for key, source in (("data.train", config.data.train), ("data.valid", config.data.valid)):
         if not source:

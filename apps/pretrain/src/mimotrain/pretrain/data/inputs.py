@@ -32,10 +32,19 @@ def flops_of(config: Config, tokenizer: PreTrainedTokenizerFast) -> Flops:
     return training_flops(config.model, description_of(config, tokenizer, stored=()).vocab_size)
 
 
-def media_encoders(config: Config) -> dict[str, MediaEncoder]:
-    """Returns, by encoder name, how the loader counts an item's placeholders and prepares its tensors."""
-    preprocessors = {name: Preprocessor(settings) for name, settings in config.model.encoders.items()}
-    return {
-        name: MediaEncoder(p.settings.modality, p.count, p.prepare, sampling_rate=p.sampling_rate, max_size=p.max_size)
-        for name, p in preprocessors.items()
-    }
+def media_encoders(config: Config, tokenizer: PreTrainedTokenizerFast) -> dict[str, MediaEncoder]:
+    """Returns, by encoder name, how the loader lays out an item's tokens and prepares its tensors."""
+    encoders = {}
+    for name, settings in config.model.encoders.items():
+        media = Preprocessor(settings, tokenizer.get_added_vocab())
+        _ = media.blank  # Options that the processor refuses must not pass for a fault of every record.
+        encoders[name] = MediaEncoder(
+            settings.modality,
+            None,
+            media.prepare_units,
+            sampling_rate=media.sampling_rate,
+            layout=media.layout,
+            any_size=media.any_size,
+            identity=media.identity,
+        )
+    return encoders

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, list_sources, load_steps, open_corpus
@@ -46,10 +47,11 @@ def data_warnings(corpus: Corpus, *, training: bool) -> list[str]:
 def sample_flops(corpus: Corpus, flops: Flops, encoders: Sequence[str], sample_ids: Sequence[int]) -> list[float]:
     """Returns each sample's training FLOPs, in the language model and in the named encoders."""
     index, ids = corpus.index, list(sample_ids)
-    return [
-        flops.language(length, targets) + sum(flops.encoder(name, index.items[name][i]) for name in encoders)
-        for i, length, targets in zip(ids, index.lengths[ids].tolist(), index.targets[ids].tolist(), strict=True)
-    ]
+    total = flops.language(index.lengths[ids].astype(float), index.targets[ids].astype(float))  # type: ignore[arg-type]
+    for name in encoders:
+        total += index.costs[name][ids] * flops.tower_passes[name]
+        total += index.placeholders[name][ids] * float(flops.projector[name])
+    return np.asarray(total).tolist()
 
 
 @dataclass

@@ -19,7 +19,7 @@ def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
     assert config.data.valid
     session = load_session(checkpoint, config)
     share = session.context.share()
-    corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config))
+    corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config, session.tokenizer))
     for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
         print(printable(line), file=sys.stderr)
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size

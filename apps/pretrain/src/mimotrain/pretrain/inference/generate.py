@@ -20,6 +20,7 @@ def generate(
     prompt: str,
     images: Sequence[str],
     audios: Sequence[str],
+    videos: Sequence[str],
     limit: int,
     chat: bool,
 ) -> str:
@@ -27,7 +28,7 @@ def generate(
     session = load_session(checkpoint, config)
     tokenizer, device, media = session.tokenizer, session.world.device, []
     if chat:
-        batch = prompt_batch(prompt, images, audios, config.data, tokenizer, media_encoders(config))
+        batch = prompt_batch(prompt, images, audios, config.data, tokenizer, media_encoders(config, tokenizer), videos)
         tokens = batch["input_ids"][0].tolist()
         for name, items in batch["modality_inputs"].items():
             if lengths := items["lengths"].tolist():

@@ -34,7 +34,7 @@ class FeatureCache(Protocol):
     """A frozen encoder's stored features."""
 
     def take_hits(self) -> int:
-        """Returns how many items came from the cache since the last call."""
+        """Returns how many placeholders' features came from the cache since the last call."""
 
 
 class Encoder(EncoderChunk, Protocol):

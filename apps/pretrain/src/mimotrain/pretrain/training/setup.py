@@ -45,7 +45,8 @@ def set_up(
     if not starting_point.checkpoint:  # Now, or the data would be blamed for what a wrong size does to it.
         config.model.check_pretrained()
     context = RankContext.create(config, world, plan.rank_map, groups)
-    tokenizer, encoders = tokenizer_of(config), media_encoders(config)
+    tokenizer = tokenizer_of(config)
+    encoders = media_encoders(config, tokenizer)
 
     def open_loader(source: Sources) -> StepLoader:
         return StepLoader(

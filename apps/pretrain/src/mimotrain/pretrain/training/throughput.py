@@ -18,11 +18,13 @@ def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Cal
 
     The FLOPs leave out recomputation, and features that came from the cache.
     """
-    flops, saved = run.train_loader.flops, 0.0
+    flops, index, saved = run.train_loader.flops, run.train_loader.corpus.index, 0.0
     total = sum(sample_flops(run.train_loader.corpus, flops, list(run.config.model.encoders), sample_ids))
     for name, module in run.modules.items():
         if name != "language" and (cache := encoder_of(module).cache):
-            saved += cache.take_hits() * flops.tower[name] / module.groups.tp_cp.size()
+            # Exact if the items cost the same for each placeholder, or if all or none came from the cache.
+            share = cache.take_hits() / (index.placeholders[name][list(sample_ids)].sum() or 1)
+            saved += share * index.costs[name][list(sample_ids)].sum() / module.groups.tp_cp.size()
     everyone = reduction.gather([saved, _peak_bytes(run.world.device)])
 
     def metrics(seconds: float) -> dict[str, float]:

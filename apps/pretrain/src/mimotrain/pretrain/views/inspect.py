@@ -73,13 +73,13 @@ def _styled_spans(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizer
     # -1 is a target, -2 any other text, and the rest are the numbers of media items.
     kinds = np.where([False, *sample.targets], -1, -2)
     for number, item in enumerate(sample.media):
-        kinds[item.start : item.start + item.length] = number
+        kinds[item.positions] = number
     # The last label is padding, unless it is a target.
     tokens = sample.tokens if sample.targets[-1] else sample.tokens[:-1]
     for kind, span in groupby(zip(kinds.tolist(), tokens.tolist(), strict=False), key=lambda pair: pair[0]):
         if kind >= 0:
             item = sample.media[kind]
-            yield printable(f"[{item.encoder} x {item.length}: {item.path.rpartition('/')[2]}]"), "cyan"
+            yield printable(f"[{item.encoder} x {len(list(span))}: {item.path.rpartition('/')[2]}]"), "cyan"
             continue
         text = tokenizer.decode([token for _, token in span])
         if len(text) > _SPAN_CHARACTERS:

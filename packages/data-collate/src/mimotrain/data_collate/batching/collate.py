@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..sample import SampleSource, padding_sample
+from ..modalities.media_encoder import MediaEncoder
+from ..sample import Sample, SampleSource, padding_sample
 from .decode import EncoderInputs, LazyInputs
 
 
@@ -17,7 +18,7 @@ class ModalityInput(TypedDict):
     """One encoder's N items in a micro-batch, in the order of the row."""
 
     inputs: Mapping[str, Tensor]
-    """The encoder's input tensors, each [N, ...]. Empty when N is 0."""
+    """The encoder's input tensors, with the items, or their tiles, frames or patches, along the first axis. Empty when N is 0."""
     sample_ids: Tensor
     """[N], the sample that owns each item."""
     lengths: Tensor
@@ -32,7 +33,7 @@ class MicroBatch(TypedDict):
     input_ids: Tensor
     """[1, T]"""
     position_ids: Tensor
-    """[1, T], from 0 in each segment."""
+    """[1, T], from 0 in each segment. Under M-RoPE, [3, 1, T]: time, row and column."""
     labels: Tensor
     """[1, T], the next token of the same sample, or the pad token where there is none."""
     loss_mask: Tensor
@@ -58,7 +59,7 @@ def collate(corpus: SampleSource, sample_ids: Sequence[int], pad_multiple: int, 
             for item in sample.media:
                 if item.encoder == name:
                     owners.append(sample_id)
-                    positions.append(torch.arange(item.length) + (offset + item.start))
+                    positions.append(torch.from_numpy(item.positions + offset))
         modality_inputs[name] = ModalityInput(
             inputs=decoded[name] if name in decoded else LazyInputs(corpus, sample_ids, name),
             sample_ids=torch.tensor(owners, dtype=torch.int64),
@@ -68,13 +69,33 @@ def collate(corpus: SampleSource, sample_ids: Sequence[int], pad_multiple: int, 
 
     return MicroBatch(
         input_ids=_row([segment.tokens[:-1] for segment in segments], torch.int64),
-        position_ids=_row([np.arange(len(segment)) for segment in segments], torch.int64),
+        position_ids=_position_ids(segments, corpus.encoders),
         labels=_row([segment.tokens[1:] for segment in segments], torch.int64),
         loss_mask=_row([segment.targets for segment in segments], torch.float32),
         cu_seqlens=torch.tensor(bounds, dtype=torch.int32),
         sample_ids=torch.tensor(sample_ids, dtype=torch.int64),
         modality_inputs=modality_inputs,
     )
+
+
+def _position_ids(segments: Sequence[Sample], encoders: Mapping[str, MediaEncoder]) -> Tensor:
+    if not any(encoder.mrope for encoder in encoders.values()):
+        return _row([np.arange(len(segment)) for segment in segments], torch.int64)
+    return torch.from_numpy(np.concatenate([_mrope(segment, encoders) for segment in segments], axis=1)).unsqueeze(1)
+
+
+def _mrope(sample: Sample, encoders: Mapping[str, MediaEncoder]) -> NDArray[np.int64]:
+    """Returns [3, T]. A run of placeholders starts at the next position, and what follows it after its highest."""
+    positions = np.tile(np.arange(len(sample), dtype=np.int64), (3, 1))
+    for item in sample.media:
+        encoder = encoders[item.encoder]
+        if not encoder.mrope or (grid := encoder.layout_of(item.header).positions) is None:
+            continue
+        for offset, length in item.runs:
+            start, (run, grid) = item.start + offset, np.split(np.asarray(grid), [length], axis=1)
+            positions[:, start : start + length] = run + positions[0, start]
+            positions[:, start + length :] += run.max() + 1 - length
+    return positions
 
 
 def _row(pieces: Sequence[NDArray], dtype: torch.dtype) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..modalities.files import MediaItem
+from ..modalities.media_encoder import MediaEncoder
 from ..modalities.registry import MODALITIES
 from ..sample import SampleSource, decode_failure
 
 type EncoderInputs = dict[str, dict[str, Tensor]]
-"""Each encoder's input tensors by name, each [items, ...]."""
+"""Each encoder's input tensors by name, those of all items along the first axis."""
 
 
 def decode_media(
@@ -26,7 +27,7 @@ def decode_media(
 def decode_items(
     corpus: SampleSource, items: Iterable[tuple[int, MediaItem]], encoders: Collection[str]
 ) -> tuple[EncoderInputs, dict[int, str]]:
-    """Returns each encoder's stacked inputs for these (sample id, item) pairs, and a message for each failed sample.
+    """Returns each encoder's inputs for these (sample id, item) pairs, and a message for each failed sample.
 
     A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
     """
@@ -35,22 +36,23 @@ def decode_items(
     failed: dict[int, str] = {}
     for sample_id, item in items:
         encoder = corpus.encoders[item.encoder]
-        modality = MODALITIES[encoder.modality]
+        modality = MODALITIES[item.modality]
         try:
-            # Encoders that share a file come one after another.
-            if last[0] != (wanted := (item.file, encoder.modality, encoder.sampling_rate)):
+            # Encoders that share a file come one after another. Each takes frames of its own from a video.
+            if last[0] != (wanted := (item.file, encoder.sampling_rate, item.header.frames and item.encoder)):
                 last = wanted, modality.decode(item, encoder, corpus.settings)
             tensors = encoder.prepare(last[1])
         except Exception as error:  # Decoders raise many types for a damaged file.
             failed.setdefault(sample_id, decode_failure(corpus, sample_id, item, error))
             # If the fault is in `prepare` and not in the file, it is raised here.
-            tensors = encoder.prepare(modality.blank(item))
+            tensors = encoder.prepare(modality.blank(item, encoder))
         prepared[item.encoder].append(tensors)
-    return {name: _stack(tensors) for name, tensors in prepared.items()}, failed
+    return {name: _joined(tensors, corpus.encoders[name]) for name, tensors in prepared.items()}, failed
 
 
-def _stack(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {key: torch.stack([item[key] for item in items]) for key in items[0]} if items else {}
+def _joined(items: Sequence[dict[str, Tensor]], encoder: MediaEncoder) -> dict[str, Tensor]:
+    join = torch.cat if encoder.layout else torch.stack
+    return {key: join([item[key] for item in items]) for key in items[0]} if items else {}
 
 
 class LazyInputs(Mapping[str, Tensor]):

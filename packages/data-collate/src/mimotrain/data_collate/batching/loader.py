@@ -32,7 +32,7 @@ class MediaRound(TypedDict):
     lengths: Tensor
     """int64, the placeholder counts of the N items of this rank's encoder replica, in the order of `route`."""
     inputs: Mapping[str, Tensor]
-    """Those items' tensors, each [N, ...]. Empty when N is 0, or this rank does not decode."""
+    """Those items' tensors, joined along the first axis. Empty when N is 0, or this rank does not decode."""
 
 
 @dataclass
@@ -132,7 +132,8 @@ class _StepDecoder(Dataset[_DecodedStep]):
                 step.failed.update(failed)
         for name, encoder in share.routed.items():
             step.rounds[name] = []
-            for items in route(arrangement, self.corpus.index.items[name], encoder.replicas):
+            index = self.corpus.index
+            for items in route(arrangement, index.items[name], index.item_costs[name], encoder.replicas):
                 mine = [
                     (item.sample_id, self.corpus.sample(item.sample_id).media_for(name)[item.number])
                     for item in items

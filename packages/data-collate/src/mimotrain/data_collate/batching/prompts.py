@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from ..chat.samples import SampleTokenizer
 from ..chat.template import ChatTemplate
 from ..chat.vocabulary import Vocabulary
-from ..modalities.media_encoder import MediaEncoder
+from ..modalities.media_encoder import MediaEncoder, ModalityName
 from ..records.base import Conversation, Turn
 from ..records.conversations import with_media
 from ..records.media_finder import MediaFinder
@@ -42,12 +42,14 @@ def prompt_batch(
     settings: DataSettings,
     tokenizer: PreTrainedTokenizerFast,
     encoders: Mapping[str, MediaEncoder],
+    videos: Sequence[str] = (),
 ) -> MicroBatch:
     """Returns one user turn and the opening of its answer, with media decoded. Paths are from the working directory."""
     samples = SampleTokenizer(tokenizer, encoders, settings)
     try:
         question = Turn("user", as_text(prompt, "its text"), None, {}, trained=False)
-        turns, files = with_media([question], {"image": images, "audio": audios}, MediaFinder("."), samples.modalities)
+        named: dict[ModalityName, Sequence[str]] = {"image": images, "audio": audios, "video": videos}
+        turns, files = with_media([question], named, MediaFinder("."), samples.modalities)
         sample, _ = samples.conversation(Conversation(tuple(turns), files), prompt=True)
     except DataError as error:
         raise DataError(f"the prompt: {error}") from error

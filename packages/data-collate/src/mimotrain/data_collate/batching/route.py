@@ -1,10 +1,11 @@
 """Decides which replica of an encoder takes each of a step's media items."""
 
+import heapq
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..index.sizes import ItemLengths
+from ..index.sizes import ItemValues
 
 
 class RoutedItem(NamedTuple):
@@ -19,15 +20,14 @@ class RoutedItem(NamedTuple):
 
 
 def route(
-    arrangement: Sequence[Sequence[Sequence[int]]], lengths: ItemLengths, replicas: int
+    arrangement: Sequence[Sequence[Sequence[int]]], lengths: ItemValues, costs: ItemValues, replicas: int
 ) -> list[list[RoutedItem]]:
     """Returns the items of each micro-batch index, given sample ids by language replica and then by micro-batch.
 
-    Pure, so every rank has the same answer without asking another. An encoder pads all items to one size, so they
-    cost the same: replicas differ by at most one item in each round, and over the step.
+    Pure, so every rank has the same answer without asking another. Where all of a step's items cost the same,
+    replicas differ by at most one in each round, and over the step. Otherwise their costs are balanced.
     """
-    rounds = []
-    totals = [0] * replicas
+    rounds, round_costs = [], []
     for rows in zip(*arrangement, strict=True):
         items = []
         for source, ids in enumerate(rows):
@@ -35,11 +35,24 @@ def route(
             row = [(i, number, length) for i in ids for number, length in enumerate(lengths[i])]
             for place, (sample_id, number, length) in enumerate(row):
                 items.append(RoutedItem(sample_id, number, source, nearest[place % len(nearest)], length))
-        chosen = _spread_evenly([item.encoder_replica for item in items], totals)
-        for replica in chosen:
-            totals[replica] += 1
-        rounds.append([item._replace(encoder_replica=to) for item, to in zip(items, chosen, strict=True)])
+        rounds.append(items)
+        round_costs.append([cost for ids in rows for i in ids for cost in costs[i]])
+    alike, totals = len({cost for each in round_costs for cost in each}) <= 1, [0.0] * replicas
+    for items, each in zip(rounds, round_costs, strict=True):
+        chosen = _spread_evenly([item.encoder_replica for item in items], totals) if alike else _balance(each, totals)
+        for place, (replica, cost) in enumerate(zip(chosen, each, strict=True)):
+            totals[replica] += 1 if alike else cost
+            items[place] = items[place]._replace(encoder_replica=replica)
     return rounds
+
+
+def _balance(costs: Sequence[float], totals: Sequence[float]) -> list[int]:
+    """Gives the costliest item that is left to the replica with the least work, counting `totals` from earlier rounds."""
+    lightest, chosen = sorted((total, replica) for replica, total in enumerate(totals)), [0] * len(costs)
+    for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
+        total, chosen[place] = lightest[0]
+        heapq.heapreplace(lightest, (total + costs[place], chosen[place]))
+    return chosen
 
 
 def _nearest_replicas(source: int, sources: int, replicas: int) -> range:
@@ -49,7 +62,7 @@ def _nearest_replicas(source: int, sources: int, replicas: int) -> range:
     return range(first, max(first + 1, (source + 1) * replicas // sources))
 
 
-def _spread_evenly(preferred: Sequence[int], totals: Sequence[int]) -> list[int]:
+def _spread_evenly(preferred: Sequence[int], totals: Sequence[float]) -> list[int]:
     """Returns each item's replica: the `preferred` one, as far as an even spread allows.
 
     `totals` are the replicas' items so far in the step. Those with the fewest take the remainder.

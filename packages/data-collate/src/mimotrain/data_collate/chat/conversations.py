@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..modalities.media_encoder import ModalityName
-from ..modalities.registry import MARKERS
+from ..modalities.registry import MARKERS, MODALITIES
 from ..records.base import Conversation, Turn
 from ..records.record import from_json
 from ..settings import DataError
@@ -15,6 +15,7 @@ from .template import ChatTemplate, Message
 from .vocabulary import pattern_of
 
 _END_OF_REASONING = "</think>"
+_TEXT_ALONE = {name: modality.marker for name, modality in MODALITIES.items() if modality.marker_alone_is_text}
 
 
 @dataclass
@@ -39,7 +40,7 @@ class ConversationWriter:
         self._template, self._vocabulary = template, template.vocabulary
         self._markers = [marker for modality, marker in MARKERS.items() if modality in modalities]
         special = frozenset() if trust_special_tokens else self._vocabulary.special_tokens
-        self._hidden_in_questions = pattern_of(special.difference(self._markers))
+        self._special, self._patterns = special, dict[tuple[str, ...], re.Pattern[str]]()
         self._hidden_elsewhere = pattern_of(special.union(self._markers))
         self._names = sorted(special.union(self._markers))
         self._secret = secret_digits()
@@ -47,7 +48,8 @@ class ConversationWriter:
 
     def write(self, conversation: Conversation, *, prompt: bool = False) -> WrittenConversation:
         """Returns the conversation's text. With `prompt`, it ends with the opening of an answer, and has no targets."""
-        messages = [self._message(turn) for turn in conversation.turns]
+        as_text = tuple(marker for name, marker in _TEXT_ALONE.items() if not conversation.files.get(name))
+        messages = [self._message(turn, as_text) for turn in conversation.turns]
         variables = self._hide(dict(conversation.template_kwargs), self._hidden_elsewhere)
         if conversation.tools:
             variables["tools"] = self._hide(conversation.tools, self._hidden_elsewhere)
@@ -61,25 +63,31 @@ class ConversationWriter:
             self._reveal(written)
         return written
 
-    def _message(self, turn: Turn) -> Message:
-        """Returns a turn as the template takes it. Typed parts stay so if the template knows all their types."""
-        pattern = self._hidden_in_questions if turn.role == "user" else self._hidden_elsewhere
+    def _message(self, turn: Turn, as_text: tuple[str, ...]) -> Message:
+        """Returns a turn as the template takes it. Typed parts stay so if it can. The markers `as_text` are hidden."""
+        pattern = self._hidden_in_questions(as_text) if turn.role == "user" else self._hidden_elsewhere
         content: object = self._hide(turn.text, pattern)
         if turn.parts and not self._template.captions_only:
             parts = [
-                {"type": modality} if modality else {"type": "text", "text": self._hide(text, pattern)}
+                self._template.media_part(modality) if modality else {"type": "text", "text": self._hide(text, pattern)}
                 for modality, text in turn.parts
             ]
             # The name of a token that is spread over two parts can only be hidden in their joined text.
             is_whole = sum(part.get("text", "").count(self._secret) for part in parts) == str(content).count(
                 self._secret
             )
-            if is_whole and self._template.part_types.issuperset(part.modality for part in turn.parts):
+            if is_whole and self._template.takes_parts(any(part.modality for part in turn.parts)):
                 content = parts
         other_keys = dict(turn.other_keys)
         if "tool_calls" in other_keys and not self._template.takes_arguments_as_text:
             other_keys["tool_calls"] = [_with_parsed_arguments(call) for call in other_keys["tool_calls"]]
         return {"role": turn.role, "content": content, **self._hide(other_keys, self._hidden_elsewhere)}
+
+    def _hidden_in_questions(self, as_text: tuple[str, ...]) -> re.Pattern[str]:
+        if as_text not in self._patterns:
+            active = set(self._markers).difference(as_text)
+            self._patterns[as_text] = pattern_of(self._special.union(self._markers) - active)
+        return self._patterns[as_text]
 
     def _write_turns(
         self, conversation: Conversation, messages: list[Message], variables: Mapping[str, Any]
@@ -113,7 +121,7 @@ class ConversationWriter:
             start = len(written.text)
             if turn.role == "user":
                 written.text += "".join(
-                    self._vocabulary.aliases[each] * turn.text.count(each) for each in self._markers
+                    self._vocabulary.aliases[each] * message["content"].count(each) for each in self._markers
                 )
             elif turn.role == "assistant":
                 written.text += self._vocabulary.activate(message["content"]) + "\n"

@@ -32,12 +32,10 @@ def cut_document(document: Sample, seq_length: int) -> list[Sample]:
     while start < len(document):
         end = min(start + seq_length, len(document))
         for item in document.media:
-            if item.length > seq_length:
-                raise DataError(
-                    f"{item.path} needs {item.length} tokens, but data.seq_length is {seq_length}. Raise it."
-                )
-            if item.start < end < item.start + item.length:
-                end = item.start
+            if (size := len(item.tokens)) > seq_length:
+                raise DataError(f"{item.path} needs {size} tokens, but data.seq_length is {seq_length}. Raise it.")
+            if item.tokens.start < end < item.tokens.stop:
+                end = item.tokens.start
         media = tuple(item._replace(start=item.start - start) for item in document.media if start <= item.start < end)
         samples.append(Sample(document.tokens[start : end + 1], document.targets[start:end], media))
         start = end

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS
 from ..settings import DataError
-from .tokenizer import CAPTION_TEMPLATE, template_of, typed_modalities, writes_typed_text
+from .tokenizer import CAPTION_TEMPLATE, template_of, typed_modalities, writes_typed_media, writes_typed_text
 from .vocabulary import Vocabulary, pattern_of
 
 type Message = dict[str, Any]
@@ -65,12 +65,28 @@ class ChatTemplate:
         """Tells whether setting a variable can have an effect."""
         return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
+    def takes_parts(self, with_media: bool) -> bool:
+        """Tells whether content may be a list of typed parts. Only a processor's template takes media among them."""
+        return self._takes_media_parts if with_media else self._takes_text_parts
+
+    def media_part(self, modality: ModalityName) -> dict[str, str]:
+        """Returns the part that makes the template write an item's marker.
+
+        One that would write tokens of its own gets the marker as text, since the encoder's layout has those tokens.
+        """
+        return {"type": modality} if modality in self._typed else {"type": "text", "text": MARKERS[modality]}
+
     @cached_property
-    def part_types(self) -> frozenset[ModalityName | None]:
-        """The kinds of typed part that it takes: None for text, and each modality that it writes as its marker."""
-        if not writes_typed_text(self._tokenizer, self._source):
-            return frozenset()
-        return frozenset((None, *typed_modalities(self._tokenizer, self._source)))
+    def _typed(self) -> list[ModalityName]:
+        return typed_modalities(self._tokenizer, self._source)
+
+    @cached_property
+    def _takes_text_parts(self) -> bool:
+        return writes_typed_text(self._tokenizer, self._source)
+
+    @cached_property
+    def _takes_media_parts(self) -> bool:
+        return self._takes_text_parts and writes_typed_media(self._tokenizer, self._source)
 
     @cached_property
     def takes_arguments_as_text(self) -> bool:

@@ -25,7 +25,7 @@ _FALLBACK_TEMPLATE = (
 CAPTION_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'user' %}"
-    "{{ '<image>' * message.content.count('<image>') + '<audio>' * message.content.count('<audio>') }}"
+    "{% for marker in ['<image>', '<video>', '<audio>'] %}{{ marker * message.content.count(marker) }}{% endfor %}"
     "{% elif message.role == 'assistant' %}{{ message.content + '\\n' }}{% endif %}"
     "{% endfor %}"
 )
@@ -69,6 +69,13 @@ def writes_typed_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool
     """Tells whether the template takes content as a list of typed parts. Another prints the list, or fails."""
     written = _trial(tokenizer, template, [{"type": "text", "text": _PROBE}])
     return _PROBE in written and '"type"' not in written
+
+
+def writes_typed_media(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
+    """Tells whether the template writes something for a typed part of any modality, as a processor's does."""
+    text = {"type": "text", "text": _PROBE}
+    without = _trial(tokenizer, template, [text])
+    return any(_trial(tokenizer, template, [{"type": modality}, text]) not in ("", without) for modality in MARKERS)
 
 
 def typed_modalities(tokenizer: PreTrainedTokenizerFast, template: str) -> list[ModalityName]:

@@ -56,6 +56,12 @@ class Vocabulary:
         """Turns the special tokens in trusted text, or those of them and the markers in `pattern`, into aliases."""
         return (pattern or self.special_pattern).sub(lambda match: self.aliases[match[0]], trusted_text)
 
+    def id_of(self, token: str) -> int:
+        """Returns the id of a special token or a marker. The pad token stands in for one that the tokenizer lacks."""
+        if token in self.alias_ids:
+            return int(self._real_ids[self.alias_ids[token]])
+        return self.pad_id if (found := self._backend.token_to_id(token)) is None else found
+
     def encode(self, text: str) -> Encoding:
         """Encodes text. Aliases get ids of their own, which `real_ids` replaces."""
         return self._backend.encode(text, add_special_tokens=False)

@@ -31,9 +31,9 @@ from .synthetic import synthetic_samples
 from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 3
+_VERSION = 4
 _SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
-_SETTINGS |= {"max_audio_seconds", "max_record_characters"}
+_SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters"}
 _RECORDS_PER_STRETCH = 1024
 _BYTES_PER_STRETCH = 1 << 20
 _WINDOWS_AT_ONCE = 1 << 20
@@ -49,16 +49,22 @@ def index_identity(
 ) -> object:
     """Return, as JSON, all that an index depends on, apart from media files."""
 
-    def counts(encoder: MediaEncoder) -> list[int]:
+    def layouts(encoder: MediaEncoder) -> Iterator[object]:
         # A function has no identity that lasts between processes, so its answers stand for it.
-        return [int(encoder.count(size)) for size in MODALITIES[encoder.modality].example_sizes(encoder)]
+        for modality in filter(encoder.takes, MODALITIES):
+            for size in MODALITIES[modality].example_sizes(encoder):
+                try:
+                    layout = encoder.layout_of(size)
+                    yield int(layout.count), float(layout.cost), layout.text
+                except ValueError as error:
+                    yield str(error)
 
     return [
         _VERSION,
         [[source.model_dump(exclude={"weight"}), [each.identity for each in files]] for source, files in sources],
         settings.model_dump(include=_SETTINGS),
         [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)],
-        [[name, each.modality, each.sampling_rate, each.max_size, counts(each)] for name, each in encoders.items()],
+        [[name, e.modality, e.sampling_rate, e.max_size, e.identity, *layouts(e)] for name, e in encoders.items()],
     ]
 
 

@@ -1,9 +1,10 @@
 """Notices when media files have changed in a way that makes an index out of date."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from ..modalities.media_encoder import ModalityName
+from ..modalities.media_encoder import MediaEncoder, ModalityName
+from ..modalities.placeholders import encoders_of
 from ..modalities.registry import MODALITIES
 from ..sources.discovery import file_stamp
 from .store import Columns, Store
@@ -12,17 +13,20 @@ from .store import Columns, Store
 class MediaWatch:
     """Records the state of the media files that the index depends on.
 
-    Of a usable image the index knows only that it exists, so images are looked at again only if their folder changes.
-    One that is overwritten is decoded as it is then. Clips and the files of bad records are looked at on every start.
+    Files whose header was read, and those of bad records, are looked at on every start. Of the other images the index
+    knows only that they exist, so they are looked at again only if their folder changes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, encoders: Mapping[str, MediaEncoder]) -> None:
+        self._measured = {
+            name for name, modality in MODALITIES.items() if modality.reads_header(encoders_of(name, encoders).values())
+        }
         self._pending: dict[str, dict[str, list[int] | None]] = {"stamps": {}, "images": {}, "folders": {}}
 
     def add(self, files: Iterable[tuple[str, ModalityName]], *, usable: bool) -> None:
         """Notes the files that were looked at for one record, and whether the record was usable."""
         for path, modality in files:
-            if usable and not MODALITIES[modality].probe_reads_file:
+            if usable and modality not in self._measured:
                 self._pending["images"][path] = None
                 if (folder := path.rpartition(os.sep)[0]) not in self._pending["folders"]:
                     self._pending["folders"][folder] = file_stamp(folder)

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Literal
 
-type Kind = Literal["ignored", "no targets", "empty answer", "blank", "spelt token", "truncated"]
+type Kind = Literal["ignored", "no targets", "empty answer", "blank", "spelt token", "lone marker", "truncated"]
 
 _MOST_NOTES = 200
 _OTHER_KEYS = "(and others)"
@@ -15,6 +15,8 @@ _MESSAGES: dict[Kind, str] = {
     "blank": "{count:,} blank document(s) are left out, such as {example}.",
     "spelt token": "{count:,} record(s) or text(s) spell out a special token, which is trained as plain text, such as "
     "{example}. If the data is already formatted with such tokens, set data.trust_special_tokens=true.",
+    "lone marker": "{count:,} conversation(s) have a marker but no such file, so it is trained as plain text, such as "
+    "{example}.",
     "truncated": "cut {count:,} of {conversations:,} conversations to {seq_length} tokens, such as {example}.",
 }
 _SHORT = reprlib.Repr(maxlevel=2, maxstring=60, maxother=60)

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..modalities.files import MediaItem, Span, TimeRange
+from ..modalities.files import MediaFile, MediaItem, Span, TimeRange
+from ..modalities.media_encoder import MediaSize
 from ..readers.megatron import TokenFile
 from ..sample import Sample
 from .store import Store
@@ -34,8 +35,17 @@ class _Records:
     def sample(self, number: int) -> Sample:
         store, row = self.store, self.first + number
         media = [
-            MediaItem(*item)._replace(content=self._content(row, content), time_range=times and TimeRange(*times))
-            for *item, content, times in self._details(number)[2]
+            MediaItem(
+                encoder,
+                self._file(row, *file),
+                kind,
+                MediaSize(*size),
+                cost,
+                start,
+                tuple(map(tuple, runs)),
+                tuple(own),
+            )
+            for encoder, file, kind, size, cost, start, runs, own in self._details(number)[2]
         ]
         return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
 
@@ -48,6 +58,10 @@ class _Records:
 
     def _details(self, number: int) -> Any:
         return self.store.json("details", self.first + number)
+
+    def _file(self, row: int, path: str, content: int | list | None, times: list | None, frames: list) -> MediaFile:
+        images = tuple(self._file(row, *frame) for frame in frames)
+        return MediaFile(path, self._content(row, content), TimeRange(*times) if times else None, images)
 
     def _content(self, row: int, stored: int | list | None) -> memoryview | Span | None:
         if isinstance(stored, int):  # A row of `media`, counted from the first of the record's stretch.

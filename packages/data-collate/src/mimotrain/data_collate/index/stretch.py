@@ -9,8 +9,9 @@ import numpy as np
 
 from ..chat.documents import cut_document, text_pieces
 from ..chat.samples import SampleTokenizer, fit_to_length
-from ..modalities.files import Span
+from ..modalities.files import MediaFile, Span
 from ..modalities.media_encoder import MediaEncoder
+from ..modalities.registry import MARKERS
 from ..records.base import Conversation, Document, RecordForm
 from ..records.media_finder import MediaFinder
 from ..records.record import ParseOptions, Record
@@ -55,13 +56,16 @@ class Stretch:
         columns = self.columns
         columns.add_row("tokens", sample.tokens.tobytes())
         columns.add_row("flags", sample.targets.tobytes())
-        media = [[*item[:-2], self._store(item.content, media_rows), item.time_range] for item in sample.media]
+        media = [[item.encoder, self._stored(item.file, media_rows), *item[2:]] for item in sample.media]
         columns.add_json("details", [name, exchange, media])
         columns.append("first-media", array("q", [0]))
         columns.append("lengths", array("i", [len(sample)]))
         columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
         for number, encoder in enumerate(self._encoders):
-            counts = [item.length for item in sample.media_for(encoder)]
+            items = sample.media_for(encoder)
+            counts = [item.length for item in items]
+            columns.add_row(f"costs-{number}", array("d", [item.cost for item in items]))
+            columns.append(f"cost-{number}", array("d", [sum(item.cost for item in items)]))
             columns.add_row(f"items-{number}", array("i", counts))
             columns.append(f"placeholders-{number}", array("i", [sum(counts)]))
         self._samples += 1
@@ -81,7 +85,13 @@ class Stretch:
         self.columns.append("targets", lengths.tobytes())
         for number in range(len(self._encoders)):
             self.columns.append(f"placeholders-{number}", bytes(lengths.nbytes))
+            self.columns.append(f"cost-{number}", bytes(8 * len(lengths)))
             self.columns.add_empty_rows(f"items-{number}", len(lengths))
+            self.columns.add_empty_rows(f"costs-{number}", len(lengths))
+
+    def _stored(self, file: MediaFile, rows: dict[bytes, int]) -> list[object]:
+        frames = [self._stored(frame, rows) for frame in file.frames]
+        return [file.path, self._store(file.content, rows), file.time_range, frames]
 
     def _store(self, content: bytes | memoryview | Span | None, rows: dict[bytes, int]) -> int | Span | None:
         """Copies media that cannot be reached in place, and returns their row."""
@@ -103,8 +113,8 @@ class StretchBuilder:
         settings: DataSettings,
         options: ParseOptions,
     ) -> None:
-        self._tokenizer, self._encoders, self._settings, self._options = tokenizer, encoders, settings, options
-        self._stretch, self._watch = Stretch(encoders), MediaWatch()
+        self._tokenizer, self._settings, self._options = tokenizer, settings, options
+        self._stretch, self._watch = Stretch(encoders), MediaWatch(encoders)
         self._notes = self._stretch.notes
         self._media_rows: dict[bytes, int] = {}
         self._finders: dict[str, MediaFinder] = {}
@@ -157,11 +167,15 @@ class StretchBuilder:
 
     def _add_conversation(self, name: str, conversation: Conversation) -> dict[str, object]:
         whole, written = self._tokenizer.conversation(conversation)
-        sample = fit_to_length(whole, self._settings.seq_length, self._encoders, truncate=self._settings.truncate)
+        sample = fit_to_length(whole, self._settings.seq_length, truncate=self._settings.truncate)
         self._add_sample(name, sample, _first_exchange(conversation))
         self._notes.conversations += 1
         if len(whole) > len(sample):
             self._notes.add("truncated", name)
+        for modality, files in conversation.files.items():
+            questions = (turn.text for turn in conversation.turns if turn.role == "user")
+            if not files and any(MARKERS[modality] in question for question in questions):
+                self._notes.add("lone marker", name, MARKERS[modality])
         if written.spelt_token:
             self._notes.add("spelt token", name, written.spelt_token)
         if any(

@@ -3,13 +3,14 @@
 import io
 import math
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 import numpy as np
 from PIL import Image
 
 from ..modalities.files import MediaFile, MediaItem
 from ..modalities.media_encoder import MediaEncoder
-from ..modalities.placeholders import place_file
+from ..modalities.placeholders import measure_file
 from ..sample import Sample
 from ..settings import DataError, DataSettings, Synthetic
 
@@ -25,7 +26,8 @@ def synthetic_samples(
     random = np.random.RandomState(settings.seed)
     seq_length = data.seq_length
     mean, images = settings.mean_length or seq_length, settings.images_per_sample
-    per_image = sum(encoder.count(0) for encoder in encoders.values() if encoder.modality == "image")
+    pictures = [_items(_picture(random, number), encoders, data) for number in range(_PICTURES if images else 0)]
+    per_image = sum(item.length for item in pictures[0]) if pictures else 0
     shortest = math.ceil(images) * per_image + 1
     if images and not per_image:
         raise DataError("synthetic.images_per_sample is set, but the model has no image encoder.")
@@ -35,16 +37,24 @@ def synthetic_samples(
             f"and data.seq_length is {seq_length}."
         )
     spread = min(mean // 2, seq_length - mean, mean - shortest)
-    pictures = [_picture(random, number) for number in range(_PICTURES if images else 0)]
     for number in range(settings.count):
         length = random.randint(mean - spread, mean + spread + 1)
         media: list[MediaItem] = []
         count = math.floor((number + 1) * images) - math.floor(number * images)
         for place in range(count):
-            media += place_file(pictures[random.randint(_PICTURES)], "image", place * per_image, encoders, data)
+            media += [
+                item._replace(start=item.start + place * per_image) for item in pictures[random.randint(_PICTURES)]
+            ]
         targets = max(1, round((length - count * per_image) * settings.target_share))
         tokens = random.randint(tokenizer_size, size=length + 1, dtype=np.int32)
         yield Sample(tokens, np.arange(length) >= length - targets, tuple(media))
+
+
+def _items(picture: MediaFile, encoders: Mapping[str, MediaEncoder], data: DataSettings) -> list[MediaItem]:
+    """Returns a picture's item for each image encoder, one after another, as placeholders alone."""
+    items = [item for item, _ in measure_file(picture, "image", encoders, data)]
+    starts = accumulate((item.length for item in items), initial=0)
+    return [item._replace(start=start) for item, start in zip(items, starts, strict=False)]
 
 
 def _picture(random: np.random.RandomState, number: int) -> MediaFile:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..settings import DataError, DataSettings
 from .base import Modality
 from .files import MediaFile, MediaItem
-from .media_encoder import MediaEncoder
+from .media_encoder import MediaEncoder, MediaSize
 
 if TYPE_CHECKING:
     from soundfile import SoundFile
@@ -35,9 +35,8 @@ class AudioModality(Modality):
     keys = ("audio", "audios")
     other_keys = ("audio_filepath", "audio_path", "audio_paths", "audio_file", "audio_files", "audio_url", "wav")
     part_types = ("audio", "audio_url")
-    probe_reads_file = True
 
-    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[int]:
+    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[MediaSize]:
         duration, limit = measure_audio(file), settings.max_audio_seconds
         if (seconds := duration.frames / duration.rate) > limit:
             raise DataError(f"audio {file.path} lasts {seconds:.7g} s, more than data.max_audio_seconds ({limit:g}).")
@@ -51,19 +50,19 @@ class AudioModality(Modality):
                     f"audio {file.path} lasts {size / rate:.7g} s, but encoder {name!r} takes at most "
                     f"{encoder.max_size / rate:.7g} s. Split the clip, or use an encoder with a longer window."
                 )
-            sizes.append(size)
+            sizes.append(MediaSize(samples=size))
         return sizes
 
     def decode(self, item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> NDArray[np.float32]:
         assert encoder.sampling_rate
         return read_audio(item.file, encoder.sampling_rate, item.size)
 
-    def blank(self, item: MediaItem) -> NDArray[np.float32]:
+    def blank(self, item: MediaItem, encoder: MediaEncoder) -> NDArray[np.float32]:
         return np.zeros(item.size, dtype=np.float32)
 
-    def example_sizes(self, encoder: MediaEncoder) -> Sequence[int]:
+    def example_sizes(self, encoder: MediaEncoder) -> Sequence[MediaSize]:
         sizes = [*range(1, 1024), *range(1024, encoder.max_size or 1 << 20, 997)]
-        return [size for size in sizes if size <= (encoder.max_size or size)]
+        return [MediaSize(samples=size) for size in sizes if size <= (encoder.max_size or size)]
 
 
 class Duration(NamedTuple):

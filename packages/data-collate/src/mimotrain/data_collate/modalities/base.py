@@ -1,12 +1,14 @@
 """The interface of a kind of media."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..settings import DataSettings
 from .files import MediaFile, MediaItem
-from .media_encoder import MediaEncoder, ModalityName
+from .media_encoder import MediaEncoder, MediaSize, ModalityName
+
+CHANGED = "its size has changed since it was indexed. Start again, and it is indexed anew."
 
 
 class Modality(ABC):
@@ -25,24 +27,25 @@ class Modality(ABC):
     """Keys that are read in place of those, where a record has nothing under them."""
     part_types: tuple[str, ...]
     """The values of `type` that make a part of a turn one of its items."""
-    probe_reads_file: bool
-    """Whether `probe` looks inside a file, so that the index is out of date once the file is overwritten."""
+    marker_alone_is_text = False
+    """Whether the marker is plain text in a record that has no such file, as it is where HTML is discussed."""
+
+    def reads_header(self, encoders: Collection[MediaEncoder]) -> bool:
+        """Tells whether `probe` looks inside a file, so that the index is out of date once the file is overwritten."""
+        return True
 
     @abstractmethod
-    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[int]:
-        """Returns the size that each encoder's `count` takes, from at most the file's header.
-
-        Raises DataError if that shows the file to be unusable.
-        """
+    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[MediaSize]:
+        """Returns the file's size for each encoder, without decoding. Raises DataError if it proves unusable."""
 
     @abstractmethod
     def decode(self, item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> Any:
         """Returns what the encoder's `prepare` takes. A damaged file raises whatever its decoder does."""
 
     @abstractmethod
-    def blank(self, item: MediaItem) -> Any:
+    def blank(self, item: MediaItem, encoder: MediaEncoder) -> Any:
         """Returns an input for `prepare` that stands in for an item that cannot be decoded."""
 
     @abstractmethod
-    def example_sizes(self, encoder: MediaEncoder) -> Sequence[int]:
-        """Returns sizes whose placeholder counts tell this encoder's `count` from another's, for the index's key."""
+    def example_sizes(self, encoder: MediaEncoder) -> Sequence[MediaSize]:
+        """Returns sizes whose layouts tell this encoder from another, for the index's key."""

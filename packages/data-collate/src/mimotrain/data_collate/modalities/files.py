@@ -3,6 +3,11 @@
 import io
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from .media_encoder import MediaSize, ModalityName
+
 
 class Span(NamedTuple):
     """A range of bytes in a larger file, such as a member of a tar."""
@@ -22,12 +27,14 @@ class TimeRange(NamedTuple):
 
 
 class MediaFile(NamedTuple):
-    """An encoded image or clip."""
+    """An encoded image, clip or video."""
 
     path: str
     """The file's path. Where there is `content`, it is only a name for messages."""
     content: bytes | memoryview | Span | None = None
     time_range: TimeRange | None = None
+    frames: tuple["MediaFile", ...] = ()
+    """The images of a video that is not a file of its own."""
 
     def opened(self) -> str | io.BytesIO:
         """Returns the path or a stream of the bytes, either of which a decoder takes."""
@@ -42,17 +49,42 @@ class MediaItem(NamedTuple):
     """A file as one encoder sees it, and the placeholders in a sample that its features replace."""
 
     encoder: str
-    path: str
+    file: MediaFile
+    modality: ModalityName
+    header: MediaSize
+    """What `Modality.probe` measured."""
+    cost: float
     start: int
     """The position of its first placeholder in the sample."""
-    length: int
-    """The number of its placeholders."""
-    size: int = 0
-    """What `Modality.probe` measured: a clip's samples at the encoder's rate, or 0 for an image."""
-    content: bytes | memoryview | Span | None = None
-    """The encoded file, if it is not one of its own at `path`."""
-    time_range: TimeRange | None = None
+    runs: tuple[tuple[int, int], ...]
+    """Each unbroken run of its placeholders: the offset from `start`, and the length."""
+    margins: tuple[int, int] = (0, 0)
+    """How many tokens of its own precede its first placeholder, and follow its last."""
 
     @property
-    def file(self) -> MediaFile:
-        return MediaFile(self.path, self.content, self.time_range)
+    def path(self) -> str:
+        return self.file.path
+
+    @property
+    def content(self) -> bytes | memoryview | Span | None:
+        return self.file.content
+
+    @property
+    def size(self) -> int:
+        """A clip's samples at the encoder's rate, or else 0."""
+        return self.header.samples
+
+    @property
+    def length(self) -> int:
+        """The number of its placeholders."""
+        return sum(length for _, length in self.runs)
+
+    @property
+    def tokens(self) -> range:
+        """The positions of all its tokens, which are never parted."""
+        return range(self.start - self.margins[0], self.start + sum(self.runs[-1]) + self.margins[1])
+
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """Where in the sample its features go, [length]."""
+        return np.concatenate([np.arange(length, dtype=np.int64) + offset for offset, length in self.runs]) + self.start

@@ -1,23 +1,26 @@
 """The image modality, which reads a file as the upright RGB picture that a viewer shows."""
 
 import io
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from ..settings import DataError, DataSettings
-from .base import Modality
+from .base import CHANGED, Modality
 from .files import MediaFile, MediaItem
-from .media_encoder import MediaEncoder
+from .media_encoder import MediaEncoder, MediaSize
 
 # Not every format that Pillow knows: for some it hands the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO")
-_BLANK_SIZE = (32, 32)
+_BLANK_SIDE = 32
+_PNG_TAIL_BYTES = 1 << 17
 
 
 class ImageModality(Modality):
-    """Still pictures. An encoder gives every one the same number of placeholders, so none is opened for the index."""
+    """Still pictures. They are opened for the index only if their size decides an encoder's tokens."""
 
     name = "image"
     marker = "<image>"
@@ -29,23 +32,50 @@ class ImageModality(Modality):
     keys = ("image", "images")
     other_keys = ("image_path", "image_paths", "image_file", "image_files", "image_url", "image_urls", "img")
     part_types = ("image", "image_url")
-    probe_reads_file = False
 
-    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[int]:
-        return [0] * len(encoders)
+    def reads_header(self, encoders: Collection[MediaEncoder]) -> bool:
+        return any(encoder.layout and encoder.any_size for encoder in encoders)
+
+    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[MediaSize]:
+        size = measure_image(file, settings.max_image_pixels) if self.reads_header(encoders.values()) else MediaSize()
+        return [size] * len(encoders)
 
     def decode(self, item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> Image.Image:
-        return read_image(item.file.opened(), settings.max_image_pixels)
+        image = read_image(item.file.opened(), settings.max_image_pixels)
+        if item.header.width and image.size != (item.header.width, item.header.height):
+            raise DataError(CHANGED)
+        return image
 
-    def blank(self, item: MediaItem) -> Image.Image:
-        return Image.new("RGB", _BLANK_SIZE, "white")
+    def blank(self, item: MediaItem, encoder: MediaEncoder) -> Image.Image:
+        return Image.new("RGB", (item.header.width or _BLANK_SIDE, item.header.height or _BLANK_SIDE), "white")
 
-    def example_sizes(self, encoder: MediaEncoder) -> Sequence[int]:
-        return [0]
+    def example_sizes(self, encoder: MediaEncoder) -> Sequence[MediaSize]:
+        sides = (8, 50, 224, 333, 512, 1000, 4000)
+        return [MediaSize(*size) for size in product(sides, sides)] if self.reads_header([encoder]) else [MediaSize()]
 
 
-def read_image(source: str | io.BytesIO, max_pixels: int) -> Image.Image:
-    """Decodes the whole file, whatever its extension says, so that damage anywhere in it raises."""
+def measure_image(image: MediaFile, max_pixels: int) -> MediaSize:
+    """Returns the size of the upright picture from its header. Raises DataError if that shows it to be unusable."""
+    try:
+        with _open(image.opened(), max_pixels) as file:
+            width, height = file.size
+            # Pillow gives a TIFF's size upright already.
+            turned = file.format != "TIFF" and _exif(file).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except Exception as error:  # Pillow raises many types for a damaged header.
+        raise DataError(f"image {image.path} cannot be read: {error}") from error
+    return MediaSize(width, height) if turned else MediaSize(height, width)
+
+
+def _exif(file: ImageFile.ImageFile) -> Image.Exif:
+    """A PNG's tags may follow its pixels, which Pillow would decode to look there. So it looks only if they do."""
+    if file.format == "PNG" and file.fp:
+        file.fp.seek(max(0, file.fp.seek(0, io.SEEK_END) - _PNG_TAIL_BYTES))
+        if not re.search(b"eXIf|Raw profile type exif|XML:com.adobe.xmp", file.fp.read()):
+            return Image.Image.getexif(file)
+    return file.getexif()
+
+
+def _open(source: str | io.BytesIO, max_pixels: int) -> ImageFile.ImageFile:
     # Pillow's own limit is below what phones now take. It is raised, and not removed, as it also guards other code.
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
@@ -56,9 +86,15 @@ def read_image(source: str | io.BytesIO, max_pixels: int) -> Image.Image:
         raise DataError(f"its pixels are {limit}.") from error
     except UnidentifiedImageError as error:
         raise DataError(f"its header is damaged, or it is none of {', '.join(_FORMATS)}.") from error
-    with file:
-        if file.width * file.height > max_pixels:
-            raise DataError(f"it has {file.width} x {file.height} pixels, {limit}.")
+    if file.width * file.height > max_pixels:
+        file.close()
+        raise DataError(f"it has {file.width} x {file.height} pixels, {limit}.")
+    return file
+
+
+def read_image(source: str | io.BytesIO, max_pixels: int) -> Image.Image:
+    """Decodes the whole file, whatever its extension says, so that damage anywhere in it raises."""
+    with _open(source, max_pixels) as file:
         file.load()
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith(("I", "F")):

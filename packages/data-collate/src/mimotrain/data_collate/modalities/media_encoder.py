@@ -1,37 +1,102 @@
 """Describes an encoder of the model to the data pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-type ModalityName = Literal["image", "audio"]
+type ModalityName = Literal["image", "audio", "video"]
+
+
+class MediaSize(NamedTuple):
+    """What an item's header says. Whatever does not apply to it is 0."""
+
+    height: int = 0
+    """Of the upright picture."""
+    width: int = 0
+    samples: int = 0
+    """A clip's length at the encoder's sampling rate."""
+    frames: int = 0
+    """A video's length."""
+    fps: float = 0
+    """A video's frame rate. A list of frames has none."""
+
+
+class Layout(Protocol):
+    """What one item becomes in a sample. `ItemLayout` has these members, and says what they mean."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def cost(self) -> float: ...
+    @property
+    def text(self) -> str | None: ...
+    @property
+    def placeholder(self) -> str | None: ...
+    @property
+    def frames(self) -> Sequence[int]: ...
+    @property
+    def positions(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class ItemLayout:
+    """What one item becomes in a sample."""
+
+    count: int
+    """The placeholders, each of which takes one row of features."""
+    cost: float = 1
+    """The work of encoding it, in any unit. An encoder's replicas are balanced by it."""
+    text: str | None = None
+    """What replaces the item's marker, with special tokens spelt out. None stands for the placeholders alone."""
+    placeholder: str | None = None
+    """The special token that `text` has `count` times, where the features go."""
+    frames: Sequence[int] = ()
+    """The frames of a video that are decoded. By default, all."""
+    positions: Any = None
+    """For M-RoPE, an array [3, count]: each placeholder's time, row and column, from the first of its unbroken run."""
 
 
 @dataclass(frozen=True)
 class MediaEncoder:
-    """Says how many placeholders an item takes for one encoder, and how its input tensors are made.
+    """Says which tokens an item takes for one encoder, and how its input tensors are made.
 
-    Where two encoders share a modality, a marker expands to each one's placeholders in turn.
+    Give either `count` or `layout`. Where two encoders share a modality, a marker expands to each one's tokens in turn.
     """
 
-    modality: ModalityName
-
-    count: Callable[[int], int]
+    modality: Literal["image", "audio"]
+    count: Callable[[int], int] | None
     """Gives an item's number of placeholders from its size: a clip's samples at `sampling_rate`, or 0 for an image."""
-
     prepare: Callable[[Any], dict[str, "Tensor"]]
-    """Gives the input tensors, with no batch axis, of an RGB Pillow image, or of a clip as a mono float32 array of
-    the size that `count` got. Picklable, because loader workers call it."""
-
+    """Gives the input tensors of an RGB Pillow image, a list of such frames, or a clip as a mono float32 array.
+    Picklable, because loader workers call it. With `count`, items' tensors are stacked along a new first axis. With
+    `layout`, they are joined along the first axis that they have."""
     sampling_rate: int | None = None
     """Samples per second. An audio encoder must have one."""
-
     max_size: int | None = None
-    """An audio encoder's window, in samples. A longer clip is a bad record."""
+    """The longest clip, in samples. A longer one is a bad record."""
+    layout: Callable[[MediaSize], Layout] | None = None
+    """Gives what an item becomes, or raises ValueError if it cannot be taken. With it, an image encoder takes videos."""
+    any_size: bool = True
+    """Whether `layout` needs an image's size. If not, no image is opened for the index."""
+    mrope: bool = False
+    """Whether micro-batches have M-RoPE's three positions for each token, which follow the layouts' `positions`."""
+    identity: str = ""
+    """Text that changes whenever `layout` could, so that a cached index is not taken for another encoder's."""
 
     def __post_init__(self) -> None:
         if self.modality == "audio" and (self.sampling_rate or 0) < 1:
             raise ValueError(f"an audio encoder needs a positive sampling_rate: got {self.sampling_rate}")
+        if (self.count is None) == (self.layout is None):
+            raise ValueError("an encoder needs either count or layout, and None for the other")
+
+    def takes(self, modality: ModalityName) -> bool:
+        return modality == self.modality or (modality == "video" and self.modality == "image" and bool(self.layout))
+
+    def layout_of(self, size: MediaSize) -> Layout:
+        if self.layout:
+            return self.layout(size)
+        assert self.count
+        return ItemLayout(int(self.count(size.samples)))

@@ -1,20 +1,40 @@
-"""Works out the placeholders that a media file needs, without decoding it."""
+"""Works out the tokens that a media file becomes, without decoding it."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ..settings import DataSettings
+from ..settings import DataError, DataSettings
 from .files import MediaFile, MediaItem
-from .media_encoder import MediaEncoder, ModalityName
+from .media_encoder import Layout, MediaEncoder, ModalityName
 from .registry import MODALITIES
 
 
-def place_file(
-    file: MediaFile, modality: ModalityName, start: int, encoders: Mapping[str, MediaEncoder], settings: DataSettings
-) -> list[MediaItem]:
-    """Returns an item for each encoder of the file's modality, one after another from position `start`."""
-    takers = {name: encoder for name, encoder in encoders.items() if encoder.modality == modality}
-    items = []
+class Measured(NamedTuple):
+    """An item with its layout, before it has a place: it starts at 0, and its placeholders are one run."""
+
+    item: MediaItem
+    layout: Layout
+
+
+def encoders_of(modality: ModalityName, encoders: Mapping[str, MediaEncoder]) -> dict[str, MediaEncoder]:
+    """Returns the encoders that take a modality."""
+    return {name: encoder for name, encoder in encoders.items() if encoder.takes(modality)}
+
+
+def measure_file(
+    file: MediaFile, modality: ModalityName, encoders: Mapping[str, MediaEncoder], settings: DataSettings
+) -> list[Measured]:
+    """Returns the file as each encoder of its modality sees it. Raises DataError if one cannot take it."""
+    takers, measured = encoders_of(modality, encoders), []
     for (name, encoder), size in zip(takers.items(), MODALITIES[modality].probe(file, takers, settings), strict=True):
-        items.append(MediaItem(name, file.path, start, encoder.count(size), size, file.content, file.time_range))
-        start += items[-1].length
-    return items
+        try:
+            layout = encoder.layout_of(size)
+        except ValueError as error:
+            raise DataError(f"encoder {name!r} cannot take {modality} {file.path}: {error}.") from error
+        if (frames := len(layout.frames) or size.frames) * size.height * size.width > settings.max_video_pixels:
+            raise DataError(
+                f"encoder {name!r} takes {frames:,} frames of {size.width} x {size.height} pixels from {file.path}, "
+                f"more than data.max_video_pixels ({settings.max_video_pixels:,}). Raise it, or take fewer frames."
+            )
+        measured.append(Measured(MediaItem(name, file, modality, size, layout.cost, 0, ((0, layout.count),)), layout))
+    return measured

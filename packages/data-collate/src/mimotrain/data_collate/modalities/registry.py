@@ -4,8 +4,11 @@ from .audio import AudioModality
 from .base import Modality
 from .image import ImageModality
 from .media_encoder import ModalityName
+from .video import VideoModality
 
-MODALITIES: dict[ModalityName, Modality] = {each.name: each for each in (ImageModality(), AudioModality())}
+MODALITIES: dict[ModalityName, Modality] = {
+    each.name: each for each in (ImageModality(), VideoModality(), AudioModality())
+}
 """In the order in which items without a marker are put before a question."""
 
 MARKERS = {name: modality.marker for name, modality in MODALITIES.items()}

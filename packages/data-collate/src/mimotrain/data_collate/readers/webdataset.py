@@ -18,7 +18,6 @@ from .text_stream import too_large
 
 _TEXT = {"txt": "text", "text": "text", "caption": "caption", "cls": "cls", "json": "json"}
 _KEYS_REMEMBERED = 100_000
-_VIDEO = ("mp4", "webm", "mkv", "mov", "avi")
 
 
 class WebDatasetReader(RecordReader):
@@ -76,10 +75,9 @@ def _key_and_extension(name: str) -> tuple[str, str]:
 
 
 def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
-    """Joins the members of one sample into a record, with their media under `image` and `audio`."""
+    """Joins the members of one sample into a record, with their media under their modalities' names."""
     fields: dict[str, object] = {}
     media: dict[str, list[MediaFile]] = {}
-    video: dict[str, object] = {}
     unread: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
@@ -88,8 +86,6 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
             span = Span(str(path.absolute()), member.offset_data, member.size)
             content = archive.extractfile(member).read() if compressed else span
             media.setdefault(modality, []).append(MediaFile(f"{path}/{member.name}", content))
-        elif extension.rpartition(".")[2] in _VIDEO:
-            video = {"video": member.name}
         elif extension.rpartition(".")[2] in _TEXT:
             if member.size > 4 * limit:
                 raise DataError(too_large(limit))
@@ -105,7 +101,7 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
     for modality, files in media.items():
         media[modality] = _in_named_order(files, fields, MODALITIES[modality].keys)
     # The .txt member is the caption, whatever the metadata beside it calls one.
-    return unread | fields | (media or video) | ({"caption": fields["text"]} if media and "text" in fields else {})
+    return unread | fields | media | ({"caption": fields["text"]} if media and "text" in fields else {})
 
 
 def _in_named_order(files: list[MediaFile], fields: dict[str, object], keys: tuple[str, ...]) -> list[MediaFile]:

@@ -54,7 +54,8 @@ def with_media(
 
 def no_encoder(modality: ModalityName) -> str:
     """Returns the cause to give for media that the model cannot take."""
-    return f"it has {MODALITIES[modality].noun}, but the model has no {modality} encoder."
+    encoder = "image encoder that takes videos" if modality == "video" else f"{modality} encoder"
+    return f"it has {MODALITIES[modality].noun}, but the model has no {encoder}."
 
 
 def _merged(part_files: list[object], named: Sequence[object]) -> Sequence[object]:
@@ -70,12 +71,12 @@ def _with_markers(turns: list[Turn], files: int, modality: ModalityName) -> list
     marker = MARKERS[modality]
     asked = [number for number, turn in enumerate(turns) if turn.role == "user"]
     markers = sum(turns[number].text.count(marker) for number in asked)
-    if markers == files:
+    if markers == files or (not files and MODALITIES[modality].marker_alone_is_text):
         return turns
     if markers or not asked:
         raise DataError(f"it has {markers} {marker} marker(s) in user turns, but {files} {modality} file(s).")
     first = turns[asked[0]]
-    parts = None if first.parts is None else (*[Part(modality)] * files, *first.parts)
+    parts = (*[Part(modality)] * files, *(first.parts or [Part(None, first.text)]))
     first = first._replace(text=f"{marker}\n" * files + first.text, parts=parts)
     return [*turns[: asked[0]], first, *turns[asked[0] + 1 :]]
 

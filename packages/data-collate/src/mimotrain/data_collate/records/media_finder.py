@@ -5,6 +5,7 @@ import binascii
 import io
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from PIL import Image
 from ..modalities.audio import encode_samples
 from ..modalities.files import MediaFile, TimeRange
 from ..modalities.media_encoder import ModalityName
+from ..modalities.registry import modality_of
 from ..settings import DataError
 
-_START_KEYS = ("offset", "start", "start_time", "begin_time", "audio_start")
-_END_KEYS = ("end", "end_time", "audio_end")
+_START_KEYS = ("offset", "start", "start_time", "begin_time", "audio_start", "video_start")
+_END_KEYS = ("end", "end_time", "audio_end", "video_end")
 TIME_KEYS = (*_START_KEYS, *_END_KEYS, "duration")
+TIMED: dict[ModalityName, str] = {"audio": "clips", "video": "videos"}
+"""The modalities that a time range can cut, with what their items are called."""
 
 
 def time_range_of(values: Mapping[str, object]) -> tuple[TimeRange | None, list[str]]:
@@ -44,6 +48,27 @@ def time_range_of(values: Mapping[str, object]) -> tuple[TimeRange | None, list[
     return TimeRange(start, duration or None) if seconds else None, list(seconds)
 
 
+def with_time_range(file: MediaFile, time_range: TimeRange) -> MediaFile:
+    if file.frames and time_range.start is not None:
+        raise DataError("it has a time range, but its video is a list of frames, which have no times.")
+    return file._replace(time_range=time_range)
+
+
+def is_image(value: object) -> bool:
+    """Tells whether a record's value is an image, by its type or its name."""
+    if isinstance(value, dict):
+        value = value.get("path") or value.get("url")
+    if isinstance(value, str):  # A GIF may be a video.
+        is_named = modality_of(value.strip()) == "image" and not value.strip().lower().endswith(".gif")
+        return is_named or value.startswith("data:image")
+    return isinstance(value, Image.Image)
+
+
+def _by_numbers(name: str) -> list[object]:
+    """A key that sorts frame2 before frame10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
 class MediaFinder:
     """Resolves the media of one data file, whose paths are relative to `root`."""
 
@@ -55,9 +80,9 @@ class MediaFinder:
 
     def find(self, value: object, modality: ModalityName) -> MediaFile:
         """Returns the file for a path, a `data:` URI, bytes, a Pillow image or a mapping that holds one of these."""
-        if isinstance(value, dict) and modality == "audio" and (time_range := time_range_of(value)[0]):
+        if isinstance(value, dict) and modality in TIMED and (time_range := time_range_of(value)[0]):
             whole = {key: each for key, each in value.items() if key not in TIME_KEYS}
-            return self.find(whole, modality)._replace(time_range=time_range)
+            return with_time_range(self.find(whole, modality), time_range)
         name = "in the record"
         if (
             isinstance(value, dict)
@@ -71,6 +96,8 @@ class MediaFinder:
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, MediaFile):
             return value
+        if modality == "video" and (frames := self._frames(value)):
+            return MediaFile(f"that starts with {frames[0].path}", frames=frames)
         if isinstance(value, Image.Image):
             value.save(buffer := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "F") else "PNG")
             value = buffer.getvalue()
@@ -88,6 +115,20 @@ class MediaFinder:
         if value.startswith(("http://", "https://")):
             raise DataError(f"{modality} {value:.200} is an address. Download it, and give its path.")
         return MediaFile(self._locate(value, modality))
+
+    def _frames(self, value: object) -> tuple[MediaFile, ...]:
+        """Returns the frames of a video that is a list of images, or a folder of them. Any other has none."""
+        if isinstance(value, str) and value.strip() and os.path.isdir(folder := os.path.join(self._root, value)):
+            self.looked_at.append((folder, "video"))
+            names = [name for name in os.listdir(folder) if is_image(name) and not name.startswith(".")]
+            if not names:
+                raise DataError(f"video {folder} is a folder without images.")
+            value = [os.path.join(folder, name) for name in sorted(names, key=_by_numbers)]
+        if not isinstance(value, list | tuple):
+            return ()
+        frames = tuple(self.find(frame, "image") for frame in value)
+        self.looked_at += [(frame.path, "video") for frame in frames[:1] if frame.content is None]  # It is measured.
+        return frames
 
     def _locate(self, name: str, modality: ModalityName) -> str:
         # Checked now because it is cheap, and a wrong media_root should not wait for step 1 to show.

@@ -11,7 +11,7 @@ from ..modalities.registry import MODALITIES, modality_of
 from ..readers.base import column_key
 from ..readers.json_records import parse_json
 from ..settings import Columns, DataError
-from .media_finder import MediaFinder, time_range_of
+from .media_finder import TIMED, MediaFinder, is_image, time_range_of, with_time_range
 
 COLUMNS_HINT = "Other names go in data.columns, as in {image: photo, text: alt}."
 
@@ -102,12 +102,12 @@ class Record:
         """What the record gives as its files of each modality, for `MediaFinder.find`."""
         options, media = self.options, {}
         for name, modality in MODALITIES.items():
-            media[name] = as_list(self.take(name))
+            media[name] = self._items(name, self.take(name))
             if media[name] or name in options.columns or not self.first_key(*modality.other_keys):
                 continue
             # To a text model, a document that only mentions where its picture is stays a document.
             if name in options.modalities or self.get("text") is None:
-                media[name] = as_list(self.take_key(*modality.other_keys))
+                media[name] = self._items(name, self.take_key(*modality.other_keys))
         if (key := self.first_key(*_FILE_KEYS)) and not any(media.values()) and not self.has_media_key:
             for file in as_list(self.values[key]):
                 if (kind := modality_of(str(file).strip())) and kind in options.modalities:
@@ -115,27 +115,34 @@ class Record:
                     self._read.add(key)
         return media
 
+    @staticmethod
+    def _items(modality: ModalityName, value: object) -> list[object]:
+        """Returns the items under a key. Where a video is meant, a list of images is the frames of one."""
+        items = as_list(value)
+        return [items] if modality == "video" and items and all(map(is_image, items)) else items
+
     @property
     def has_media_key(self) -> bool:
         """Whether it has a key such as `image`. One that is null says that the record has no media."""
         return any(key in self.values for modality in MODALITIES for key in self.options.keys[modality])
 
     def cut_to_time_range(self, files: dict[ModalityName, tuple[MediaFile, ...]]) -> None:
-        """Gives the record's clip, among its `files`, the time range that the record's own keys name."""
-        if not (clips := files.get("audio")):
-            return
-        time_range, keys = time_range_of(self.values)
-        if time_range and len(clips) == 1:
-            files["audio"] = (clips[0]._replace(time_range=time_range),)
-            self._read.update(keys)
-        elif time_range and time_range.start is not None:
-            raise DataError(f"it has {len(clips)} clips, so it is unclear which its {keys[0]!r} belongs to.")
+        """Gives the record's clip or video, among its `files`, the time range that the record's own keys name."""
+        for modality, plural in TIMED.items():
+            if not (clips := files.get(modality)):
+                continue
+            time_range, keys = time_range_of(self.values)
+            if time_range and len(clips) == 1:
+                files[modality] = (with_time_range(clips[0], time_range),)
+                self._read.update(keys)
+            elif time_range and time_range.start is not None:
+                raise DataError(f"it has {len(clips)} {plural}, so it is unclear which its {keys[0]!r} belongs to.")
 
     def refuse_stray_media(self) -> None:
         """Raises DataError if a key that is not read seems to hold media that the model could take."""
         for key, value in self.values.items() if self.options.modalities else ():
             if key not in self._read and any(map(self._seems_media, as_list(value)[:8])):
-                raise DataError(f"it has no 'image' or 'audio', but {key!r} seems to hold one. {COLUMNS_HINT}")
+                raise DataError(f"it has no 'image', 'video' or 'audio', but {key!r} seems to hold one. {COLUMNS_HINT}")
 
     def _seems_media(self, value: object) -> bool:
         if isinstance(value, dict):

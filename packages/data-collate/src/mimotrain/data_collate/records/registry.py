@@ -38,9 +38,6 @@ def match_form(raw: object, options: ParseOptions, finder: MediaFinder) -> tuple
     if not isinstance(raw, dict):
         raise DataError(f"the record is {raw!r:.80}, not a JSON object.")
     record = Record(raw, options, finder)
-    mentions = ("video_path", "video_file", "video_url") if record.get("text") is None else ()
-    if key := record.first_key("video", "videos", *mentions):
-        raise DataError(f"it has {key!r}, but images and audio are the only media that can be read.")
     _refuse_preferences(record)
     for form in FORMS:
         if form.matches(record):

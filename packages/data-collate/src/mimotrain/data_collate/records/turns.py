@@ -7,7 +7,7 @@ from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS, MODALITIES
 from ..settings import DataError
 from .base import Part, Turn
-from .media_finder import TIME_KEYS, time_range_of
+from .media_finder import TIME_KEYS, TIMED, time_range_of
 from .record import Record, as_text, from_json, is_empty
 
 _ROLES = {
@@ -28,7 +28,7 @@ _WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"
 _INVERTED = ("masked",)
 _UNCLEAR = ("mask", "train_detail", "training_detail", "train_on")
 _LOSS_KEYS = frozenset((*_SWITCHES, *_WEIGHTS, *_INVERTED, *_UNCLEAR))
-_MEDIA_KEYS = frozenset(("video", "videos", *(key for m in MODALITIES.values() for key in m.keys + m.other_keys)))
+_MEDIA_KEYS = frozenset(key for modality in MODALITIES.values() for key in modality.keys + modality.other_keys)
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -115,7 +115,7 @@ class TurnParser:
             )
         elif (modality := _PART_TYPES.get(kind)) is None:
             raise DataError(
-                f"{turn} has a part of type {declared!r:.80}, which is not text, image or audio. "
+                f"{turn} has a part of type {declared!r:.80}, which is not text, image, video or audio. "
                 "Convert it with the source's preprocess."
             )
         elif role != "user":
@@ -123,7 +123,7 @@ class TurnParser:
         else:
             key = next((key for key in (kind, modality, "path", "url", "value") if fields.get(key)), "")
             file = fields.pop(key, None)
-            if modality == "audio" and time_range_of(fields)[0]:
+            if modality in TIMED and time_range_of(fields)[0]:
                 if not file:
                     raise DataError(f"a part of {turn} has a time range, but names no file. Give it a 'path'.")
                 times = {key: fields.pop(key) for key in TIME_KEYS if key in fields}

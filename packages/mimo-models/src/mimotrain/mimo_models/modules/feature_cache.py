@@ -26,7 +26,7 @@ class FeatureCache:
         self._hits = 0
 
     def take_hits(self) -> int:
-        """Returns how many items were read instead of encoded since the last call."""
+        """Returns how many placeholders' features were read instead of encoded since the last call."""
         hits, self._hits = self._hits, 0
         return hits
 
@@ -52,7 +52,7 @@ class FeatureCache:
             dist.all_reduce(flags, group=self._tp)
             absent = flags.bool().tolist()
         missing = [item for item, flag in enumerate(absent) if flag]
-        self._hits += count * (len(paths) - len(missing))
+        self._hits += count * sum(length for length, flag in zip(lengths, absent, strict=True) if not flag)
         if missing:
             inputs = {key: torch.cat([items[item][key] for item in missing]) for key in items[0]}
             encoded = encode(inputs, sizes := [lengths[item] for item in missing]).split(sizes)

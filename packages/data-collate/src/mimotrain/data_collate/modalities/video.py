@@ -1,0 +1,188 @@
+"""The video modality: a file that FFmpeg reads, or a list of images. av loads FFmpeg, so it is imported when needed."""
+
+import bisect
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from ..settings import DataError, DataSettings
+from .base import CHANGED, Modality
+from .files import MediaFile, MediaItem
+from .image import measure_image, read_image
+from .media_encoder import MediaEncoder, MediaSize
+
+# Not every format that FFmpeg knows: a playlist would make it open other files and addresses.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,gif"
+_ROUNDING_SECONDS = 0.5
+_REORDERING_SECONDS = 2
+
+
+class VideoModality(Modality):
+    """Videos, which image encoders take. Only the frames that an encoder's layout names are converted and kept."""
+
+    name = "video"
+    marker = "<video>"
+    noun = "a video"
+    extensions = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "flv", "ogv", "wmv", "3gp")
+    keys = ("video", "videos")
+    other_keys = ("video_path", "video_paths", "video_file", "video_files", "video_url")
+    part_types = ("video", "video_url")
+    marker_alone_is_text = True
+
+    def probe(self, file: MediaFile, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> list[MediaSize]:
+        if file.frames:
+            size = measure_image(file.frames[0], settings.max_image_pixels)._replace(frames=len(file.frames))
+        else:
+            size = _measure(file)
+        if size.height * size.width > settings.max_image_pixels:
+            raise DataError(
+                f"video {file.path} has {size.width} x {size.height} pixels, more than data.max_image_pixels "
+                f"({settings.max_image_pixels:,})."
+            )
+        return [size] * len(encoders)
+
+    def decode(self, item: MediaItem, encoder: MediaEncoder, settings: DataSettings) -> list[Image.Image]:
+        numbers, size = _wanted(item, encoder), (item.header.width, item.header.height)
+        if item.file.frames:
+            frames = {n: read_image(item.file.frames[n].opened(), settings.max_image_pixels) for n in set(numbers)}
+        else:
+            frames = _read_frames(item.file, item.header, numbers)
+        for number, frame in frames.items():
+            if frame.size != size:
+                raise DataError(
+                    f"frame {number + 1} has {frame.width} x {frame.height} pixels, but the first had "
+                    f"{size[0]} x {size[1]}."
+                )
+        return [frames[number] for number in numbers]
+
+    def blank(self, item: MediaItem, encoder: MediaEncoder) -> list[Image.Image]:
+        return [Image.new("RGB", (item.header.width, item.header.height), "white")] * len(_wanted(item, encoder))
+
+    def example_sizes(self, encoder: MediaEncoder) -> Sequence[MediaSize]:
+        return [MediaSize(360, 640, 0, frames, fps) for frames in (4, 100, 3000) for fps in (0, 25)]
+
+
+def _wanted(item: MediaItem, encoder: MediaEncoder) -> Sequence[int]:
+    return encoder.layout_of(item.header).frames or range(item.header.frames)
+
+
+class _Timeline(NamedTuple):
+    """The timestamps of a video's packets, in the order of showing."""
+
+    frames: list[int]
+    """Within the time range."""
+    keyframes: list[int]
+
+
+@contextmanager
+def _open(video: MediaFile) -> Iterator[tuple[Any, Any]]:
+    """Yields a file's container and its stream of pictures."""
+    import av
+
+    try:
+        with av.open(video.opened(), "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as file:
+            if not (stream := file.streams.best("video")) or not stream.codec_context:
+                raise DataError("it has no pictures that FFmpeg can decode.")
+            stream.codec_context.thread_count = 1  # Ranks and loader workers already fill the cores.
+            yield file, stream
+    except av.FFmpegError as error:
+        raise DataError(f"{error.strerror}. Formats include MP4, WebM, Matroska and AVI.") from error
+
+
+def _measure(video: MediaFile) -> MediaSize:
+    try:
+        with _open(video) as (file, stream):
+            count = len(_timeline(video, file, stream).frames)
+            width, height = stream.width, stream.height
+            if _quarter_turns(stream) % 2:
+                width, height = height, width
+            fps = float(stream.average_rate or stream.guessed_rate or 0)
+            if not width * height:
+                raise DataError("its pictures have no size.")
+    except DataError as error:
+        raise DataError(f"video {video.path} cannot be read: {error}") from error
+    return MediaSize(height, width, 0, count, fps)
+
+
+def _timeline(video: MediaFile, file: Any, stream: Any) -> _Timeline:
+    """Reads the packets without decoding them. Many containers state no number of frames, and few their times."""
+    origin, unit = stream.start_time or 0, stream.time_base
+    start, duration = video.time_range or (None, None)
+    if start is None:  # A duration alone is a note of the whole length.
+        start, duration = 0, None
+    end = start + duration if duration else math.inf
+    if start:
+        file.seek(origin + int(max(0, start - _REORDERING_SECONDS) / unit), stream=stream)
+    stamps, keyframes, packets = [], [], 0
+    for packet in file.demux(stream):
+        if (stamp := packet.dts if packet.pts is None else packet.pts) is None or not packet.size:
+            continue
+        if packet.is_corrupt:
+            raise DataError("it is cut short or damaged.")
+        packets += 1
+        keyframes += [stamp] * packet.is_keyframe
+        stamps += [stamp] * (not packet.is_discard)
+        if (stamp - origin) * unit > end + _REORDERING_SECONDS:
+            break
+    else:
+        # Only MP4's count can be trusted. AVI's includes the frames that were dropped.
+        if not start and "mp4" in file.format.name and packets < stream.frames == len(stream.index_entries):
+            raise DataError(f"it is cut short: it holds {packets} of its {stream.frames} frames.")
+    if not stamps:
+        raise DataError("it has no frames.")
+    seconds = float((max(stamps) - origin) * unit + 1 / (stream.average_rate or math.inf))
+    if not (stamps and duration) and file.duration and len(file.streams) == 1 and file.format.name != "gif":
+        if seconds < (stated := file.duration / 1e6) - max(_REORDERING_SECONDS, stated / 20):
+            raise DataError(f"it is cut short: it holds {seconds:.4g} of its {stated:.4g} s.")
+    frames = sorted(stamp for stamp in stamps if start <= float((stamp - origin) * unit) < end)
+    if (not frames or (duration and end > seconds + _ROUNDING_SECONDS)) and duration:
+        if abs(duration - seconds) <= _ROUNDING_SECONDS:  # It is cut already, and keeps its times in the source.
+            file.seek(0)
+            return _timeline(video._replace(time_range=None), file, stream)
+        frames = []
+    if not frames:
+        raise DataError(f"it lasts {seconds:.4g} s, and has no part from {start:g} s to {end:g} s.")
+    return _Timeline(frames, sorted(keyframes))
+
+
+def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> dict[int, Image.Image]:
+    """Decodes each wanted frame from the keyframe before it, or from the last wanted frame if that is nearer."""
+    with _open(video) as (file, stream):
+        timeline = _timeline(video, file, stream)
+        if len(timeline.frames) != size.frames:
+            raise DataError(CHANGED)
+        images, reached, decoded = {}, -math.inf, iter(())
+        for number in sorted(set(numbers)):
+            stamp = timeline.frames[number]
+            key = timeline.keyframes[max(0, bisect.bisect_right(timeline.keyframes, stamp) - 1)]
+            if key > reached:
+                decoded = _decode_from(file, stream, key)
+            reached, frame = next((pair for pair in decoded if pair[0] >= stamp), (0, None))
+            if frame is None or frame.is_corrupt:
+                raise DataError(f"frame {number + 1} of {size.frames} is damaged.")
+            images[number] = frame.to_image().rotate(90 * _quarter_turns(stream), expand=True)
+    return images
+
+
+def _decode_from(file: Any, stream: Any, key: int) -> Iterator[tuple[int, Any]]:
+    """Yields the frames from the keyframe with the timestamp `key` on, each with its own."""
+    # Some containers seek by the time of decoding, which is earlier, or only roughly.
+    file.seek(key if "mp4" in file.format.name else key - int(_REORDERING_SECONDS / stream.time_base), stream=stream)
+    started = False
+    for packet in file.demux(stream):
+        if packet.pts is None:
+            packet.pts = packet.dts
+        started = started or (packet.is_keyframe and (packet.pts or 0) >= key)
+        yield from ((frame.pts, frame) for frame in (packet.decode() if started else ()) if frame.pts is not None)
+
+
+def _quarter_turns(stream: Any) -> int:
+    """Returns how far, anticlockwise, a player turns the pictures. Phones store upright ones on their side."""
+    if not (matrix := stream.codec_context.coded_side_data.get("display_matrix")):
+        return 0
+    cosine, sine = struct.unpack_from("=2i", matrix)
+    return round(-math.atan2(sine, cosine) / (math.pi / 2)) % 4
