@@ -127,7 +127,7 @@ class DataSettings(_Settings):
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
     columns: Columns = {}
-    """The data's own names for image, audio, video, text, messages, prompt or completion: `{image: photo, text: alt}`."""
+    """The data's own names for image, audio, video, text, messages, prompt or completion: `{image: photo}`."""
 
     caption_prompt: str = ""
     """The question that goes with the media of a caption pair."""

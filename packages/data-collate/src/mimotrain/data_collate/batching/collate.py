@@ -18,7 +18,7 @@ class ModalityInput(TypedDict):
     """One encoder's N items in a micro-batch, in the order of the row."""
 
     inputs: Mapping[str, Tensor]
-    """The encoder's input tensors, with the items, or their tiles, frames or patches, along the first axis. Empty when N is 0."""
+    """The encoder's input tensors, with the items, or their tiles or patches, along the first axis. Empty if N is 0."""
     sample_ids: Tensor
     """[N], the sample that owns each item."""
     lengths: Tensor

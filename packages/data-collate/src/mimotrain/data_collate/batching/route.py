@@ -47,7 +47,7 @@ def route(
 
 
 def _balance(costs: Sequence[float], totals: Sequence[float]) -> list[int]:
-    """Gives the costliest item that is left to the replica with the least work, counting `totals` from earlier rounds."""
+    """Gives the costliest item that is left to the replica with the least work, counting earlier rounds'."""
     lightest, chosen = sorted((total, replica) for replica, total in enumerate(totals)), [0] * len(costs)
     for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
         total, chosen[place] = lightest[0]

@@ -35,17 +35,8 @@ class _Records:
     def sample(self, number: int) -> Sample:
         store, row = self.store, self.first + number
         media = [
-            MediaItem(
-                encoder,
-                self._file(row, *file),
-                kind,
-                MediaSize(*size),
-                cost,
-                start,
-                tuple(map(tuple, runs)),
-                tuple(own),
-            )
-            for encoder, file, kind, size, cost, start, runs, own in self._details(number)[2]
+            MediaItem(name, self._file(row, *file), kind, MediaSize(*size), cost, at, (*map(tuple, runs),), (*margins,))
+            for name, file, kind, size, cost, at, runs, margins in self._details(number)[2]
         ]
         return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
 

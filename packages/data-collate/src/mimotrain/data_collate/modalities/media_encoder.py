@@ -78,7 +78,7 @@ class MediaEncoder:
     max_size: int | None = None
     """The longest clip, in samples. A longer one is a bad record."""
     layout: Callable[[MediaSize], Layout] | None = None
-    """Gives what an item becomes, or raises ValueError if it cannot be taken. With it, an image encoder takes videos."""
+    """Gives what an item becomes, or raises ValueError to refuse it. With it, an image encoder takes videos."""
     any_size: bool = True
     """Whether `layout` needs an image's size. If not, no image is opened for the index."""
     mrope: bool = False

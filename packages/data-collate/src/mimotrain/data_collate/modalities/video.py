@@ -84,7 +84,7 @@ def _open(video: MediaFile) -> Iterator[tuple[Any, Any]]:
     import av
 
     try:
-        with av.open(video.opened(), "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as file:
+        with av.open(video.opened(), "r", options={"format_whitelist": _FORMATS}) as file:
             if not (stream := file.streams.best("video")) or not stream.codec_context:
                 raise DataError("it has no pictures that FFmpeg can decode.")
             stream.codec_context.thread_count = 1  # Ranks and loader workers already fill the cores.
@@ -109,7 +109,7 @@ def _measure(video: MediaFile) -> MediaSize:
 
 
 def _timeline(video: MediaFile, file: Any, stream: Any) -> _Timeline:
-    """Reads the packets without decoding them. Many containers state no number of frames, and few their times."""
+    """Finds the frames that a record means. Many containers state no number of frames, and few their times."""
     origin, unit = stream.start_time or 0, stream.time_base
     start, duration = video.time_range or (None, None)
     if start is None:  # A duration alone is a note of the whole length.
@@ -117,36 +117,41 @@ def _timeline(video: MediaFile, file: Any, stream: Any) -> _Timeline:
     end = start + duration if duration else math.inf
     if start:
         file.seek(origin + int(max(0, start - _REORDERING_SECONDS) / unit), stream=stream)
-    stamps, keyframes, packets = [], [], 0
+    found = _packets(file, stream, origin + (end + _REORDERING_SECONDS) / unit)
+    seconds = float((found.frames[-1] - origin) * unit + 1 / (stream.average_rate or math.inf))
+    if not duration and seconds < (stated := _stated_seconds(file, stream)) - max(_ROUNDING_SECONDS, stated / 20):
+        raise DataError(f"it is cut short: it holds {seconds:.4g} of its {stated:.4g} s.")
+    frames = [stamp for stamp in found.frames if start <= float((stamp - origin) * unit) < end]
+    if frames and not (duration and end > seconds + _ROUNDING_SECONDS):
+        return found._replace(frames=frames)
+    if duration and abs(duration - seconds) <= _ROUNDING_SECONDS:  # It is cut already, and keeps its source's times.
+        file.seek(origin, stream=stream)
+        return _packets(file, stream, math.inf)
+    raise DataError(f"it lasts {seconds:.4g} s, and has no part from {start:g} s to {end:g} s.")
+
+
+def _packets(file: Any, stream: Any, last: float) -> _Timeline:
+    """Reads packets as far as the timestamp `last`, without decoding them."""
+    frames, keyframes = [], []
     for packet in file.demux(stream):
         if (stamp := packet.dts if packet.pts is None else packet.pts) is None or not packet.size:
             continue
         if packet.is_corrupt:
             raise DataError("it is cut short or damaged.")
-        packets += 1
         keyframes += [stamp] * packet.is_keyframe
-        stamps += [stamp] * (not packet.is_discard)
-        if (stamp - origin) * unit > end + _REORDERING_SECONDS:
+        frames += [stamp] * (not packet.is_discard)
+        if stamp > last:
             break
-    else:
-        # Only MP4's count can be trusted. AVI's includes the frames that were dropped.
-        if not start and "mp4" in file.format.name and packets < stream.frames == len(stream.index_entries):
-            raise DataError(f"it is cut short: it holds {packets} of its {stream.frames} frames.")
-    if not stamps:
-        raise DataError("it has no frames.")
-    seconds = float((max(stamps) - origin) * unit + 1 / (stream.average_rate or math.inf))
-    if not (stamps and duration) and file.duration and len(file.streams) == 1 and file.format.name != "gif":
-        if seconds < (stated := file.duration / 1e6) - max(_REORDERING_SECONDS, stated / 20):
-            raise DataError(f"it is cut short: it holds {seconds:.4g} of its {stated:.4g} s.")
-    frames = sorted(stamp for stamp in stamps if start <= float((stamp - origin) * unit) < end)
-    if (not frames or (duration and end > seconds + _ROUNDING_SECONDS)) and duration:
-        if abs(duration - seconds) <= _ROUNDING_SECONDS:  # It is cut already, and keeps its times in the source.
-            file.seek(0)
-            return _timeline(video._replace(time_range=None), file, stream)
-        frames = []
-    if not frames:
-        raise DataError(f"it lasts {seconds:.4g} s, and has no part from {start:g} s to {end:g} s.")
-    return _Timeline(frames, sorted(keyframes))
+    if not (frames and keyframes):
+        raise DataError("it has no frames that can be decoded.")
+    return _Timeline(sorted(frames), sorted(keyframes))
+
+
+def _stated_seconds(file: Any, stream: Any) -> float:
+    """Returns the length of the pictures as the header gives it, or 0. The file's own may be that of its sound."""
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    return file.duration / 1e6 if file.duration and len(file.streams) == 1 else 0
 
 
 def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> dict[int, Image.Image]:
