@@ -48,6 +48,50 @@ def store_smolvlm(folder, kind):
     return model
 
 
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_QWEN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
+    "{% elif part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|eos|>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def store_qwen(folder, kind):
+    """Saves one of Qwen's whole models, with patches of 4 pixels, and its processor. Returns the model."""
+    tokenizer, old = load_tokenizer("bytes"), kind == "qwen2_5_vl"
+    tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)
+    tokenizer.chat_template, tokenizer.image_token = _QWEN_TEMPLATE, "<|image_pad|>"
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = TEXT | {"vocab_size": len(tokenizer), "num_hidden_layers": 4, "rope_parameters": rope}
+    vision = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
+    vision |= {"window_size": 16, "fullatt_block_indexes": [1]} if old else {"num_position_embeddings": 9}
+    if kind.startswith("qwen3_vl"):
+        text, vision = text | {"head_dim": 8}, vision | {"deepstack_visual_indexes": [0, 1, 2]}
+    if kind.startswith("qwen3_5"):
+        text |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"] * 2}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    if kind.endswith("moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        text |= {"shared_expert_intermediate_size": 16} if kind == "qwen3_5_moe" else {}
+    names = ("vision_start", "vision_end", "image", "video")
+    ids = dict(zip((f"{name}_token_id" for name in names), tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision | {"out_hidden_size": 32}, **ids
+    )
+    model = stored(transformers.AutoModelForImageTextToText.from_config(config), folder)
+    images = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 800})
+    sampling = {"patch_size": 4, "fps": 2, "do_sample_frames": True, "cap_pixels_per_frame": False}
+    videos = getattr(transformers, f"Qwen{2 if old else 3}VLVideoProcessor")(
+        **sampling, size={"shortest_edge": 128, "longest_edge": 1600}
+    )
+    processor = transformers.Qwen2_5_VLProcessor if old else transformers.Qwen3VLProcessor
+    processor(images, tokenizer, videos, chat_template=_QWEN_TEMPLATE).save_pretrained(folder)
+    return model
+
+
 def write_video(path, shape, frames):
     import av
 
@@ -109,13 +153,14 @@ def their_inputs(processor, record, folder):
     return encode(turns, False), encode(turns[:1], True)["input_ids"].size(1)
 
 
-def their_losses(model, processor, job):
-    """Returns the loss of every target of the job's records, one record at a time. A newline ends each."""
+def their_losses(model, processor, job, trailing=1):
+    """Returns the loss of every target of the job's records, one record at a time. `trailing` tokens follow each."""
     losses = []
     for record in json.loads((job.parent / "train.json").read_text()):
         inputs, start = their_inputs(processor, record, job.parent)
         logits = model(**inputs).logits[0]
-        losses.append(F.cross_entropy(logits[start - 1 : -2], inputs["input_ids"][0, start:-1], reduction="none"))
+        labels = inputs["input_ids"][0, start : len(logits) - trailing]
+        losses.append(F.cross_entropy(logits[start - 1 :][: len(labels)], labels, reduction="none"))
     return torch.cat(losses)
 
 
@@ -130,9 +175,14 @@ def our_ids(config):
 
 def assert_gradients(grads, weights, theirs):
     """Pairs each of their parameters with ours by its values, so that no table of names is trusted."""
+    pairs = []
     for key, parameter in theirs.named_parameters():
-        [name] = (name for name, ours in weights.items() if ours.shape == parameter.shape and ours.equal(parameter))
-        torch.testing.assert_close(
-            grads[name], parameter.grad, atol=1e-6, rtol=1e-3, msg=lambda text, key=key: key + text
-        )
-    assert len(grads) == len(list(theirs.parameters()))
+        parts = [[x] for x in (parameter, parameter.grad)]
+        if ".experts." in key:  # A stack of experts, with gate and up one above the other.
+            halves = 2 if "gate_up" in key else 1
+            parts = [[half for expert in x for half in expert.chunk(halves)] for x in (parameter, parameter.grad)]
+        pairs += [(key, *pair) for pair in zip(*parts, strict=True)]
+    for key, values, grad in pairs:
+        [name] = (name for name, ours in weights.items() if ours.shape == values.shape and ours.equal(values))
+        torch.testing.assert_close(grads[name], grad, atol=1e-6, rtol=1e-3, msg=lambda text, key=key: key + text)
+    assert len(grads) == len(pairs)

@@ -77,6 +77,13 @@ class Export:
             self._save_under_our_names(f"{name}.tower.", folder / "model.safetensors")
             note = f"{name}: model.safetensors has the parameters of {settings.type.rpartition(':')[2]}."
             return [note, *self._write_projector(name, folder)]
+        if settings.has_own_projector:
+            width = self.description.settings.language.hidden_size
+            model = self._save(
+                lambda: settings.family.build_with_projector(width), {name: settings.family.weight_map}, folder
+            )
+            Preprocessor(settings).processor.save_pretrained(folder)
+            return [f"{name}: load it with {type(model).__name__}, which holds the projector."]
         tower = replace(self, names=[each for each in self.names if not each.startswith(f"{name}.projector.")])
         model = tower._save(settings.family.build_exported, {name: settings.family.weight_map}, folder)
         Preprocessor(settings).processor.save_pretrained(folder)
@@ -93,7 +100,9 @@ class Export:
 
     def _write_whole(self, whole: type[WholeFamily], name: str, folder: Path) -> list[str]:
         language, encoder = self.description.settings.language, self.description.settings.encoders[name]
-        parts = whole.export_parts(self._text_config(), encoder, self.tokenizer, Preprocessor(encoder))
+        parts = whole.export_parts(
+            self._text_config(whole.own_text_config), encoder, self.tokenizer, Preprocessor(encoder)
+        )
         tower_map = replace(encoder.family.weight_map, outside=whole.projector_keys)
         maps = {"language": language.family.weight_map, name: tower_map}
         self._save(lambda: getattr(transformers, whole.model_class)(parts.config), maps, folder)
@@ -101,13 +110,14 @@ class Export:
         saved_folder.pin_tokenizer(folder, parts.processor.tokenizer)
         return [f"{folder.name}: load it with {whole.model_class} and AutoProcessor.", *parts.notes]
 
-    def _text_config(self) -> Any:
+    def _text_config(self, as_part: bool = False) -> Any:
         description, language = self.description, self.description.settings.language
         trained = {
             "max_position_embeddings": max(language.max_position_embeddings or 0, description.seq_length),
             "share_embeddings_and_output_weights": description.tied_embeddings,
         }
-        return language.model_copy(update=trained).family.config(
+        family = language.model_copy(update=trained).family
+        return (family.text_config if as_part else family.config)(
             vocab_size=description.vocab_size,
             **{key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
         )

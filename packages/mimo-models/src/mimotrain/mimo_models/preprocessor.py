@@ -39,6 +39,8 @@ class Preprocessor:
         self.any_size = self._family.any_size
         """Whether an image's size decides its tokens."""
         self._own_tokens = all(token in special_tokens for token in self._family.special_tokens)
+        self.mrope = self._family.mrope and self._own_tokens
+        """Whether layouts have positions for M-RoPE."""
 
     @property
     def identity(self) -> str:
@@ -53,7 +55,7 @@ class Preprocessor:
             layout = self._family.video_layout(self.processor, self.video_processor, size)
         else:
             layout = self._family.layout(self.processor, size)
-        return layout if self._own_tokens else dataclasses.replace(layout, text=None, placeholder=None)
+        return layout if self._own_tokens else dataclasses.replace(layout, text=None, placeholder=None, positions=None)
 
     def prepare_units(self, item: Any) -> dict[str, Tensor]:
         """Returns the tensors of an RGB image, a mono clip, or a list of the frames that `layout` has chosen.
@@ -103,7 +105,9 @@ class Preprocessor:
                 )
         options = [{key: value for key, value in settings.processor.items() if key in known} for known in (main, video)]
         try:
-            return list(map(with_options, processors, [options[0], options[1] | settings.video_processor]))
+            return list(
+                map(with_options, processors, [options[0], family.video_options(options[1] | settings.video_processor)])
+            )
         except Exception as error:  # Its validators raise types of their own.
             raise ModelError(f"the processor of type {settings.type} refuses its options: {error}") from error
 

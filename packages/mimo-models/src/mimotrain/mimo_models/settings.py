@@ -8,6 +8,7 @@ from .errors import ModelError as ModelError
 from .families.base.encoder import EncoderSettings as EncoderSettings
 from .families.base.language import LanguageSettings as LanguageSettings
 from .families.base.settings import Settings
+from .families.base.whole import WholeFamily
 from .huggingface.files import is_at_hand, read_config
 
 
@@ -56,6 +57,12 @@ class ModelSettings(Settings):
             return False
         fits = read_config(source).text_config.hidden_size == self.language.hidden_size
         return fits and encoder.projector.model_dump(include=set(theirs)) == theirs
+
+    @property
+    def needed_tokens(self) -> tuple[str, ...]:
+        """The special tokens that the tokenizer must have for the model to be one of transformers' whole classes."""
+        pairs = ((whole, encoder) for whole in WholeFamily.registry.values() for encoder in self.encoders.values())
+        return tuple(token for whole, encoder in pairs for token in whole.needed_tokens(self.language, encoder))
 
     @property
     def user_classes(self) -> dict[str, str]:

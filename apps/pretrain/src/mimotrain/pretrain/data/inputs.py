@@ -10,8 +10,11 @@ from mimotrain.pretrain.config import Config
 
 
 def tokenizer_of(config: Config) -> PreTrainedTokenizerFast:
-    """Loads the config's tokenizer, with its chat template."""
-    return load_tokenizer(config.tokenizer, config.data.chat_template)
+    """Loads the config's tokenizer, with its chat template and the special tokens that the model needs."""
+    tokenizer = load_tokenizer(config.tokenizer, config.data.chat_template)
+    if missing := [token for token in config.model.needed_tokens if token not in tokenizer.get_added_vocab()]:
+        tokenizer.add_tokens(missing, special_tokens=True)
+    return tokenizer
 
 
 def description_of(
@@ -45,6 +48,7 @@ def media_encoders(config: Config, tokenizer: PreTrainedTokenizerFast) -> dict[s
             sampling_rate=media.sampling_rate,
             layout=media.layout,
             any_size=media.any_size,
+            mrope=media.mrope and bool(config.model.language.mrope_sections),
             identity=media.identity,
         )
     return encoders

@@ -27,9 +27,10 @@ def generate(
     """Returns the greedy continuation of `prompt`, of at most `limit` tokens. With `chat`, it is a user's turn."""
     session = load_session(checkpoint, config)
     tokenizer, device, media = session.tokenizer, session.world.device, []
+    positions = None
     if chat:
         batch = prompt_batch(prompt, images, audios, config.data, tokenizer, media_encoders(config, tokenizer), videos)
-        tokens = batch["input_ids"][0].tolist()
+        tokens, positions = batch["input_ids"][0].tolist(), batch["position_ids"].to(device)
         for name, items in batch["modality_inputs"].items():
             if lengths := items["lengths"].tolist():
                 features = encoder_of(session.modules[name]).eval()(items["inputs"], lengths)
@@ -41,7 +42,7 @@ def generate(
         raise ConfigError(f"the prompt takes {start} tokens, more than data.seq_length, {config.data.seq_length}.")
     language_model = cast(LanguageModel, session.modules["language"].unwrapped[0])
     while len(tokens) < min(start + limit, config.data.seq_length + 1):
-        token = language_model.next_token(torch.tensor([tokens], device=device), media)
+        token = language_model.next_token(torch.tensor([tokens], device=device), media, positions)
         if token in stop_ids:
             break
         tokens.append(token)

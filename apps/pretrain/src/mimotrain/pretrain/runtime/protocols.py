@@ -26,7 +26,7 @@ class LanguageModel(LanguageChunk, Protocol):
     summed_loss: bool
     """Set to promise that the loss is the masked sum of the returned losses, which lets the output layer save work."""
 
-    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]], /) -> int:
+    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]], position_ids: Tensor | None, /) -> int:
         """Returns the likeliest token after one sample's `tokens`, [1, T]."""
 
 

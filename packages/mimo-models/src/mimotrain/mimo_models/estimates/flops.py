@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..families.base.settings import TransformerSettings
-from ..settings import EncoderSettings, ModelSettings
+from ..settings import ModelSettings
 from .blocks import block_costs
 
 
@@ -39,7 +39,7 @@ def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
         per_pair=sum(block.pair_flops for block in blocks),
         per_target=2 * width * vocab_size,
         tower={name: encoder.family.flops(encoder.positions) for name, encoder in model.encoders.items()},
-        projector={name: 2 * projector_weights(encoder, width) for name, encoder in model.encoders.items()},
+        projector={name: 2 * encoder.family.projector_weights(width) for name, encoder in model.encoders.items()},
     )
 
 
@@ -61,12 +61,3 @@ def matrix_weights(settings: TransformerSettings) -> int:
     """Returns the weights in the matrices of an encoder's block."""
     attention = settings.head_size * (settings.num_attention_heads + settings.kv_heads)
     return 2 * settings.hidden_size * (attention + settings.ffn_size)
-
-
-def projector_weights(encoder: EncoderSettings, width: int) -> int:
-    """Returns the weights in a projector's matrices. A user's own is counted as one linear layer."""
-    return width * (encoder.family.feature_size + width * (encoder.projector.type == "mlp"))
-
-
-def _per_pair(settings: TransformerSettings) -> int:
-    return 4 * settings.num_attention_heads * settings.head_size

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ..description import ModelDescription
 from .blocks import stage_block_costs
-from .flops import matrix_weights, projector_weights
 
 
 class ParameterCount(NamedTuple):
@@ -36,6 +35,6 @@ def encoder_parameters(description: ModelDescription, name: str, tp: int) -> Par
     settings, out = description.settings.encoders[name], description.settings.language.hidden_size
     tp, bias = 1 if settings.family.replicated else tp, out * settings.projector.bias
     tower, fixed = settings.family.parameters(tp)
-    projector = (projector_weights(settings, out) + bias) / tp + bias * (settings.projector.type == "mlp")
+    projector = (settings.family.projector_weights(out) + bias) / tp + bias * (settings.projector.type == "mlp")
     frozen = tower * settings.frozen + projector * settings.projector.frozen
     return ParameterCount(frozen + fixed, tower + projector - frozen)

@@ -6,6 +6,7 @@ below are the registry. Families import torch and transformers inside their meth
 
 from . import clip, dinov2, llama, llava, siglip, siglip2, smolvlm, user_encoder, whisper
 from .qwen import qwen2, qwen3, qwen3_5, qwen_vl
+from .qwen import whole as qwen_whole
 
 __all__ = [
     "clip",
@@ -16,6 +17,7 @@ __all__ = [
     "qwen3",
     "qwen3_5",
     "qwen_vl",
+    "qwen_whole",
     "siglip",
     "siglip2",
     "smolvlm",

@@ -57,7 +57,7 @@ class Encoder(torch.nn.Module):
         return self
 
     def _add_unsplit_projector(self) -> None:
-        self.projector = build_projector(self.settings, self.width)
+        self.projector = build_projector(self.settings, self.width // (1 + self.family.deepstack_levels))
         self.logical_names |= {key: key for key, _ in self.projector.named_parameters("projector")}
         if self.settings.projector.frozen:
             self.projector.requires_grad_(False)

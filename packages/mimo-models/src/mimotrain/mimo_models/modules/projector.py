@@ -13,6 +13,8 @@ def build_projector(settings: EncoderSettings, width: int) -> torch.nn.Module:
     projector, inputs = settings.projector, settings.family.feature_size
     if ":" in projector.type:
         return user_code.construct(projector.type, (inputs, width), projector.options)
+    if settings.has_own_projector:
+        return settings.family.build_projector(width)
     first = torch.nn.Linear(inputs, width, bias=projector.bias)
     if projector.type == "linear":
         return torch.nn.Sequential(OrderedDict(linear=first))

@@ -12,7 +12,7 @@ from . import user_code
 from .family import ModuleFamily, require
 from .media import ItemLayout, MediaSize, units_per_item
 from .processing import FrameSampler
-from .settings import Settings, TransformerSettings
+from .settings import Settings, TransformerSettings, merged
 from .whole import WholeFamily
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class ProjectorSettings(Settings):
     """Maps an encoder's features to the language model's width."""
 
     type: Kind = "mlp"
-    """linear; mlp, which is two layers with a GELU between them; or your own class, as FILE.py:CLASS."""
+    """linear; mlp, which is two layers with a GELU between them; your own class, as FILE.py:CLASS; or one that the
+    encoder's type brings, which is then the default."""
     pool: PositiveInt = 1
     """Join n x n patches, or n audio frames, side by side into one token."""
     bias: bool = True
@@ -57,8 +58,9 @@ class ProjectorSettings(Settings):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if ":" not in self.type and self.type not in ("linear", "mlp"):
-            raise ValueError(f"type {self.type!r} is none of linear, mlp, {user_code.CLASS_FORM}")
+        own = sorted({family.own_projector for family in EncoderFamily.registry.values() if family.own_projector})
+        if ":" not in self.type and self.type not in (known := ["linear", "mlp", *own]):
+            raise ValueError(f"type {self.type!r} is none of {', '.join(known)}, {user_code.CLASS_FORM}")
         if self.options and ":" not in self.type:
             raise ValueError(f"options do nothing for type {self.type}. Remove them")
         return self
@@ -110,6 +112,12 @@ class EncoderSettings(TransformerSettings):
         return values
 
     @classmethod
+    def _with_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        kind = values.get("type")
+        family = EncoderFamily.registry.get(kind) if isinstance(kind, str) else None
+        return merged(family.defaults(), values) if family else values
+
+    @classmethod
     def _read(cls, config: Any) -> dict[str, Any]:
         families, wholes = EncoderFamily.by_model_type(), WholeFamily.by_model_type()
         require("model_type", config.model_type, sorted({*families, *wholes}))
@@ -129,6 +137,11 @@ class EncoderSettings(TransformerSettings):
     @property
     def modality(self) -> Literal["image", "audio"]:
         return self.family.modality
+
+    @property
+    def has_own_projector(self) -> bool:
+        """Whether the projector is of a kind that an encoder's family brings."""
+        return self.projector.type not in ("linear", "mlp") and ":" not in self.projector.type
 
     @property
     def patches(self) -> int:
@@ -157,6 +170,8 @@ class EncoderSettings(TransformerSettings):
     def _check_shapes(self) -> Self:
         _ = self.head_size
         self.family.check()
+        if self.has_own_projector and self.projector.type != self.family.own_projector:
+            raise ValueError(f"projector.type {self.projector.type} does not go with type {self.type}")
         if self.keep_class_token and self.projector.pool > 1:
             raise ValueError("keep_class_token does not go with projector.pool, which joins patches alone")
         if self.patch_size > self.image_size:
@@ -187,6 +202,15 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
     """Whether an image's size decides its tokens."""
     special_tokens: ClassVar[tuple[str, ...]] = ()
     """The tokens that a layout's text needs. With a tokenizer that lacks one, an item is its placeholders alone."""
+    mrope: ClassVar[bool] = False
+    """Whether layouts have `positions`."""
+    own_projector: ClassVar[str | None] = None
+    """The `projector.type` that `build_projector` builds, and that transformers' module holds."""
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Returns the settings whose defaults differ for this family."""
+        return {}
 
     # Sizes and costs. None of these may read a pretrained model's files.
 
@@ -221,6 +245,10 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
         per_token = 4 * width * (2 * width + settings.ffn_size + positions)
         return self.stem_flops(positions) + settings.used_layers * positions * per_token
 
+    def projector_weights(self, width: int) -> int:
+        """Returns the weights in the projector's matrices. A user's own is counted as one linear layer."""
+        return width * (self.feature_size + width * (self.settings.projector.type == "mlp"))
+
     def stem_flops(self, positions: int) -> int:
         raise NotImplementedError
 
@@ -241,6 +269,10 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
 
     def load_video_processor(self, source: str | None) -> Any:
         return FrameSampler() if self.modality == "image" else None
+
+    def video_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the video processor's keyword arguments, with any that the `given` ones need to take effect."""
+        return given
 
     def layout(self, processor: Any, size: MediaSize) -> ItemLayout:
         """Returns what an image or a clip becomes, without its content. Raises ValueError if it cannot be taken."""
@@ -293,6 +325,10 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
         """Returns the encoder as a torch module. Its parameters are set afterwards."""
         raise NotImplementedError
 
+    def build_projector(self, width: int) -> Any:
+        """Returns the family's own projector, into a language model of `width`. Its parameters' names are logical."""
+        raise NotImplementedError
+
     def logical_names(self, tower: Any) -> dict[str, str]:
         """Returns the logical name of each of the tower's parameters, without the encoder's name."""
         finder = KeyFinder(self.weight_map, dict(tower.named_parameters()))
@@ -306,6 +342,10 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
 
     def config(self) -> Any:
         """Returns transformers' config for this encoder, which ends at the feature layer."""
+        raise NotImplementedError
+
+    def build_with_projector(self, width: int) -> Any:
+        """Returns what `build_exported` does, for an encoder with the family's own projector."""
         raise NotImplementedError
 
     def build_exported(self) -> Any:

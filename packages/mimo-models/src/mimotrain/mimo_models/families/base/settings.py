@@ -51,15 +51,17 @@ class TransformerSettings(Settings):
     @classmethod
     def _take_sizes(cls, values: Any) -> Any:
         """Settings that have their sizes, as saved ones do, are read without the model that they name."""
-        source = values.get("from_pretrained") if isinstance(values, dict) else None
-        required = (name for name, field in cls.model_fields.items() if field.is_required())
-        if not source or not isinstance(source, str) or all(name in values for name in required):
+        if not isinstance(values, dict):
             return values
-        theirs = cls.read_pretrained(source)
-        sections = {
-            key: theirs[key] | ours for key, ours in values.items() if {type(ours), type(theirs.get(key))} == {dict}
-        }
-        return theirs | values | sections
+        source = values.get("from_pretrained")
+        required = (name for name, field in cls.model_fields.items() if field.is_required())
+        if source and isinstance(source, str) and not all(name in values for name in required):
+            values = merged(cls.read_pretrained(source), values)
+        return cls._with_defaults(values)
+
+    @classmethod
+    def _with_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values
 
     @classmethod
     def read_pretrained(cls, source: str) -> dict[str, Any]:
@@ -113,6 +115,14 @@ class TransformerSettings(Settings):
     @property
     def kv_heads(self) -> int:
         return self.num_attention_heads
+
+
+def merged(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `given` settings over the `defaults`. A section that both have is merged key by key."""
+    sections = {
+        key: defaults[key] | ours for key, ours in given.items() if {type(ours), type(defaults.get(key))} == {dict}
+    }
+    return defaults | given | sections
 
 
 def read_sizes(config: Any) -> dict[str, int]:

@@ -57,3 +57,11 @@ class TransformersTower(VisionTransformer):
         from torchvision.transforms.v2.functional import pil_to_tensor
 
         return processor(pil_to_tensor(image), return_tensors="pt", input_data_format="channels_first")
+
+    def process_video(self, video_processor: Any, frames: list[Any]) -> Any:
+        """Returns the video processor's tensors for frames that have been chosen."""
+        import torch
+        from torchvision.transforms.v2.functional import pil_to_tensor
+
+        video = torch.stack([pil_to_tensor(frame) for frame in frames])
+        return video_processor([video], do_sample_frames=False, input_data_format="channels_first", return_tensors="pt")

@@ -21,12 +21,19 @@ class WholeFamily(Registered):
     """The class's name in transformers."""
     projector_keys: ClassVar[Mapping[str, str]]
     """The projector's logical names, each with the end of its key in transformers."""
+    own_text_config: ClassVar[bool] = False
+    """Whether the language model's config is its family's `text_config`, and not the one that it has alone."""
+
+    @classmethod
+    def needed_tokens(cls, language: Any, encoder: Any) -> tuple[str, ...]:
+        """Returns the special tokens without which this class could not hold a model that it otherwise would."""
+        return ()
 
     @classmethod
     def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the encoder's settings that the whole model's config adds to those of its `tower`.
 
-        `projector` must be among them, with a `type`, a `pool` and a `bias`.
+        `projector` must be among the two, with a `type`, a `pool` and a `bias`.
         """
         raise NotImplementedError
 
@@ -39,3 +46,18 @@ class WholeFamily(Registered):
     def export_parts(cls, text_config: Any, encoder: Any, tokenizer: Any, media: Any) -> ExportParts:
         """Returns what an export saves beside the weights, given the encoder's settings and `Preprocessor`."""
         raise NotImplementedError
+
+
+def flatten_parts(media: Mapping[str, str]) -> str:
+    """Returns Jinja that goes before a template for strings, so that it takes the typed parts that processors pass.
+
+    `media` has the text for each type of part. A newline follows it, as it does in training.
+    """
+    return (
+        "{%- set flat = namespace(messages=[]) -%}{%- for message in messages -%}{%- set text -%}"
+        "{%- if message.content is string -%}{{ message.content }}{%- else -%}{%- for part in message.content -%}"
+        "{{ part.text if part.type == 'text' else " + repr(dict(media)) + "[part.type] + '\\n' }}"
+        "{%- endfor -%}{%- endif -%}{%- endset -%}"
+        "{%- set flat.messages = flat.messages + [dict(message, content=text)] -%}"
+        "{%- endfor -%}{%- set messages = flat.messages -%}"
+    )

@@ -7,7 +7,7 @@ from ...huggingface.weight_map import weights
 from ..base.encoder import EncoderSettings
 from ..base.family import require
 from ..base.language import LanguageSettings
-from ..base.whole import ExportParts, WholeFamily
+from ..base.whole import ExportParts, WholeFamily, flatten_parts
 
 _PROJECTOR = {"type": "mlp", "pool": 1, "bias": True}
 
@@ -43,7 +43,7 @@ class Llava(WholeFamily):
     def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, media: Any) -> ExportParts:
         import transformers
 
-        from .image_token import FLATTEN_PARTS, MARKER, with_image_token
+        from .image_token import MARKER, with_image_token
 
         tokenizer, note = with_image_token(tokenizer, text_config.vocab_size)
         text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
@@ -63,6 +63,6 @@ class Llava(WholeFamily):
             patch_size=encoder.patch_size,
             vision_feature_select_strategy=strategy,
             num_additional_image_tokens=encoder.positions - encoder.patches,
-            chat_template=FLATTEN_PARTS + tokenizer.chat_template,
+            chat_template=flatten_parts(dict.fromkeys(("image", "image_url"), MARKER)) + tokenizer.chat_template,
         )
         return ExportParts(config, whole, [note] if note else [])

@@ -8,15 +8,6 @@ from transformers import PreTrainedTokenizerFast
 
 MARKER = "<image>"
 
-# Flattens typed parts, which processors pass, into the strings that the tokenizer's own template takes.
-FLATTEN_PARTS = (
-    "{%- set flat = namespace(messages=[]) -%}{%- for message in messages -%}{%- set text -%}"
-    "{%- if message.content is string -%}{{ message.content }}{%- else -%}{%- for part in message.content -%}"
-    "{{ part.text if part.type == 'text' else '<image>\\n' }}{%- endfor -%}{%- endif -%}"
-    "{%- endset -%}{%- set flat.messages = flat.messages + [{'role': message.role, 'content': text}] -%}"
-    "{%- endfor -%}{%- set messages = flat.messages -%}"
-)
-
 
 def with_image_token(tokenizer: Any, rows: int) -> tuple[Any, str | None]:
     """Returns the tokenizer and a note on what changed. If it can, it stays within the embedding's `rows`."""

@@ -103,14 +103,7 @@ class SmolVlmTower(Idefics3Tower):
         return ItemLayout(len(frames) * tile.count, len(frames) * tile.cost, text, PLACEHOLDER, frames)
 
     def prepare_video(self, processor: Any, video_processor: Any, frames: list[Any]) -> "dict[str, Tensor]":
-        import torch
-        from torchvision.transforms.v2.functional import pil_to_tensor
-
-        video = torch.stack([pil_to_tensor(frame) for frame in frames])
-        batch = video_processor(
-            [video], do_sample_frames=False, input_data_format="channels_first", return_tensors="pt"
-        )
-        return {"pixel_values": batch["pixel_values"][0]}
+        return {"pixel_values": self.process_video(video_processor, frames)["pixel_values"][0]}
 
 
 def _grid(processor: Any, size: MediaSize) -> tuple[int, int]:

@@ -1,0 +1,91 @@
+"""Qwen's multimodal classes. Each has the name of its text model's family."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..base.encoder import EncoderSettings
+from ..base.language import LanguageSettings
+from ..base.whole import ExportParts, WholeFamily, flatten_parts
+from .tower import END, IMAGE, START, VIDEO, Qwen3VLTower, Qwen25VLTower, Qwen35Tower, QwenTower
+
+
+class QwenWhole(WholeFamily):
+    projector_keys: ClassVar = {}  # The tower's own map has them.
+    own_text_config = True
+    tower: ClassVar[type[QwenTower]]
+    processor_class: ClassVar[str] = "Qwen3VLProcessor"
+
+    @classmethod
+    def read_encoder(cls, config: Any, tower: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def needed_tokens(cls, language: LanguageSettings, encoder: EncoderSettings) -> tuple[str, ...]:
+        paired = (language.architecture, encoder.type, encoder.projector.type) == (cls.name, cls.tower.name, "merger")
+        return cls.tower.special_tokens if paired else ()
+
+    @classmethod
+    def holds(cls, language: LanguageSettings, encoder: EncoderSettings, tokenizer: Any) -> bool:
+        needed = cls.needed_tokens(language, encoder)
+        return bool(needed) and tokenizer.get_added_vocab().keys() >= set(needed)
+
+    @classmethod
+    def export_parts(cls, text_config: Any, encoder: EncoderSettings, tokenizer: Any, media: Any) -> ExportParts:
+        import transformers
+
+        tokens = {"image_token": IMAGE, "video_token": VIDEO, "vision_start_token": START, "vision_end_token": END}
+        config = transformers.AutoConfig.for_model(
+            cls.name,
+            vision_config=cls.tower(encoder).config(
+                model_type=f"{cls.name}_vision", out_hidden_size=text_config.hidden_size
+            ),
+            text_config=text_config,
+            tie_word_embeddings=text_config.tie_word_embeddings,
+            **{f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()},
+        )
+        if getattr(tokenizer, "image_token", IMAGE) != IMAGE:  # The processor would take that for its placeholder.
+            tokenizer.image_token = IMAGE
+        template = tokenizer.chat_template
+        if IMAGE not in template:
+            template = flatten_parts({"image": START + IMAGE + END, "video": START + VIDEO + END}) + template
+        processor = getattr(transformers, cls.processor_class)(
+            image_processor=media.processor,
+            tokenizer=tokenizer,
+            video_processor=media.video_processor,
+            chat_template=template,
+        )
+        return ExportParts(config, processor, [])
+
+
+class Qwen25VL(QwenWhole):
+    name = "qwen2_5_vl"
+    model_types = (name,)
+    model_class = "Qwen2_5_VLForConditionalGeneration"
+    processor_class = "Qwen2_5_VLProcessor"
+    tower = Qwen25VLTower
+
+
+class Qwen3VL(QwenWhole):
+    name = "qwen3_vl"
+    model_types = (name,)
+    model_class = "Qwen3VLForConditionalGeneration"
+    tower = Qwen3VLTower
+
+
+class Qwen3VLMoe(Qwen3VL):
+    name = "qwen3_vl_moe"
+    model_types = (name,)
+    model_class = "Qwen3VLMoeForConditionalGeneration"
+
+
+class Qwen35(QwenWhole):
+    name = "qwen3_5"
+    model_types = (name,)
+    model_class = "Qwen3_5ForConditionalGeneration"
+    tower = Qwen35Tower
+
+
+class Qwen35Moe(Qwen35):
+    name = "qwen3_5_moe"
+    model_types = (name,)
+    model_class = "Qwen3_5MoeForConditionalGeneration"
