@@ -63,7 +63,9 @@ def test_a_cache_that_would_not_be_used_is_refused(job, overrides, cause):
 
 
 def count_flops(config):
-    counter, found = FlopCounterMode(display=False), []
+    # torch's counter knows no product that is added in place.
+    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **unused: 2 * left.numel() * right[1]}
+    counter, found = FlopCounterMode(display=False, custom_mapping=in_place), []
 
     class Count(Hook):
         def before_run(self, info):
