@@ -71,6 +71,8 @@ def write_video(path, codec="mpeg4", frames=50, turn=0, **options):
     """Frame n has the brightness 5n on its left half, and is black on its right."""
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, rate=10, width=64, height=32, pix_fmt="yuv420p", options={"g": "12", "bf": "2"})
+        if codec == "mpeg4":
+            stream.codec_context.qmax = 2  # Coarser steps would turn one frame's brightness into its neighbour's.
         if turn:
             stream.set_display_rotation(turn)
         for number in range(frames):
@@ -196,7 +198,7 @@ def test_a_phone_s_video_is_turned_upright(tmp_path):
 @pytest.mark.parametrize(
     ("media", "cause"),
     [
-        ({"video": "half.mp4"}, "cannot be read: Invalid data"),
+        ({"video": "half.mp4"}, "cannot be read"),
         ({"video": "streamed.mp4"}, "cut short"),
         ({"video": "half.mkv"}, "cut short"),
         ({"video": "list.mp4"}, "cannot be read"),

@@ -109,7 +109,7 @@ def test_media_root_replaces_the_folder_of_the_file(write, tmp_path):
         (record(image="empty.png"), "empty.png is an empty file"),
         (record(image=5), "not a path"),
         (record(audio="a.wav"), "the model has no audio encoder"),
-        (record(video="a.mp4"), "it has 'video'"),
+        (record(video="a.mp4"), "no image encoder that takes videos"),
         (record(answer=None), "turn 2 is None, not a string"),
         (record(answer="\ud83d"), "half of a character"),
         (record(answer="A" * 20), "needs 24 tokens, but data.seq_length is 16"),

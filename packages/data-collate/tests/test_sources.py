@@ -222,7 +222,7 @@ TURNS = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
         (lambda: jsonl([{"photo": "10.png", "messages": TURNS}]), "'photo' seems to hold one"),
         (lambda: jsonl([{"messages": [TURNS[0], TURNS[1] | {"weight": 0.5}]}]), "turn 2 has weight: 0.5"),
         (lambda: packed("a.tar", "1.png", "2.txt", "1.txt", "2.png"), "sample 1 lie apart"),
-        (lambda: packed("a.tar", "1.mp4", "1.txt"), "it has 'video'"),
+        (lambda: packed("a.tar", "1.mp4", "1.txt"), "no image encoder that takes videos"),
         (lambda: write("10.txt", "A") and ".", "pair 200: 200.png has no caption file"),
         (lambda: packed("s-09.tar", "1.png", "1.txt") and "s-{09..10}.tar", "s-10.tar: no such file"),
     ],

@@ -176,7 +176,8 @@ def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> d
 def _decode_from(file: Any, stream: Any, key: int) -> Iterator[tuple[int, Any]]:
     """Yields the frames from the keyframe with the timestamp `key` on, each with its own."""
     # Some containers seek by the time of decoding, which is earlier, or only roughly.
-    file.seek(key if "mp4" in file.format.name else key - int(_REORDERING_SECONDS / stream.time_base), stream=stream)
+    earlier = max(key - int(_REORDERING_SECONDS / stream.time_base), min(key, stream.start_time or 0))
+    file.seek(key if "mp4" in file.format.name else earlier, stream=stream)
     started = False
     for packet in file.demux(stream):
         if packet.pts is None:
