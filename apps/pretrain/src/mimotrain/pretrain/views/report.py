@@ -72,7 +72,7 @@ def _chart(runs: Sequence[LoggedRun], name: str) -> str:
     figure = Figure(figsize=(5, 2.8), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        if curve := sorted(run.curves.get(name, {}).items()):
+        if name in run.curves and (curve := run.curves[name].outline()):
             style = _style(number)
             line = {"color": style["colour"], "linestyle": (0, style["dashes"]), "linewidth": 1.5}
             axes.plot(*zip(*curve, strict=True), **line, marker="o" if len(curve) < 12 else "", markersize=4)
