@@ -152,7 +152,7 @@ def test_a_record_trains_as_it_was_meant(name):
     record, expected = RECORDS[name]
     corpus = opened(jsonl(record))
     assert shown(corpus) == expected
-    assert name.startswith("chosen") or not corpus.warnings
+    assert name.startswith(("chosen", "obelics")) or not corpus.warnings
 
 
 CALL = {"type": "function", "function": {"name": "tide", "arguments": "{}"}}

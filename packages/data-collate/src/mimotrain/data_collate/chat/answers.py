@@ -33,6 +33,7 @@ class AnswerFinder:
     ) -> None:
         """`messages` are the `turns` as the template takes them. Raises DataError if it leaves one out."""
         self._template, self._turns, self._messages, self._variables = template, turns, messages, variables
+        self._frame = template.frame_for(variables)
         self._prompt_tails: dict[tuple[str, str], tuple[str, str]] = {}
         self.text, self._ends = self._locate(len(turns), range(len(turns)))
         for number, turn in enumerate(turns):
@@ -56,7 +57,7 @@ class AnswerFinder:
 
     def end(self, number: int) -> tuple[int, bool]:
         """Returns where the answer in turn `number` ends, and whether that is after an end-of-turn token."""
-        frame, has_calls = self._template.frame, "tool_calls" in self._messages[number]
+        frame, has_calls = self._frame, "tool_calls" in self._messages[number]
         at = self._after_calls(number) if has_calls else self._ends[number]
         if closing := re.compile(rf"\s*{self._template.vocabulary.alias_pattern}").match(self.text, at):
             return closing.end(), True
@@ -82,7 +83,7 @@ class AnswerFinder:
         except (DataError, KeyError):
             return None
         tail = prompt[prompt_anchor:]
-        self._prompt_tails[key] = tail, tail.removesuffix(self._template.frame.prompt_only)
+        self._prompt_tails[key] = tail, tail.removesuffix(self._frame.prompt_only)
         for known in self._prompt_tails[key]:
             if self.text.startswith(known, anchor):
                 return anchor + len(known)
@@ -90,7 +91,7 @@ class AnswerFinder:
 
     def _after_calls(self, number: int) -> int:
         """Returns where a turn's tool calls end, from what the template writes when the conversation stops there."""
-        at, frame = self._ends[number], self._template.frame
+        at, frame = self._ends[number], self._frame
         text, ends = (self.text, self._ends) if number + 1 == len(self._turns) else self._locate(number + 1, [number])
         if number not in ends:
             raise DataError(_dropped(number, self._turns[number]))

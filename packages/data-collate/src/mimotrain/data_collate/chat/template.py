@@ -53,13 +53,14 @@ class ChatTemplate:
         self._source = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[1])), template_of(tokenizer))
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._active = pattern_of(vocabulary.special_tokens | {MARKERS[modality] for modality in modalities})
+        self._last_frame: tuple[Mapping[str, Any], AnswerFrame] = {}, AnswerFrame()
         self.captions_only = self._source.endswith(CAPTION_TEMPLATE)
         """Whether it is the `plain` template, which leaves questions out on purpose."""
 
     def render(self, messages: Sequence[Message], *, prompt: bool = False, **variables: Any) -> str:
         """Returns the text of these messages. With `prompt`, it ends with the opening of an answer."""
         text = self._run(messages, prompt, variables)
-        return text + self.frame.missing_prompt if prompt else text
+        return text + self.frame_for(variables).missing_prompt if prompt else text
 
     def mentions(self, variable: str) -> bool:
         """Tells whether setting a variable can have an effect."""
@@ -100,13 +101,25 @@ class ChatTemplate:
 
     @cached_property
     def frame(self) -> AnswerFrame:
+        """The frame of an answer in a record without variables of its own."""
+        return self._find_frame({})
+
+    def frame_for(self, variables: Mapping[str, Any]) -> AnswerFrame:
+        """Returns the frame under a record's variables. Its tools go elsewhere, and so play no part."""
+        if not (own := {name: value for name, value in variables.items() if name != "tools"}):
+            return self.frame
+        if self._last_frame[0] != own:
+            self._last_frame = own, self._find_frame(own)
+        return self._last_frame[1]
+
+    def _find_frame(self, variables: Mapping[str, Any]) -> AnswerFrame:
         question = {"role": "user", "content": "Q"}
         # Whether the tab survives shows whether the template trims.
         answer = {"role": "assistant", "content": f"{_TRIAL}\t"}
         try:
-            before, _, after = self._run([question, answer], False, {}).partition(_TRIAL)
-            prompt, bare = (self._run([question], each, {}) for each in (True, False))
-            as_earlier = self._run([question, answer, question, answer], False, {}).partition(_TRIAL)[0]
+            before, _, after = self._run([question, answer], False, variables).partition(_TRIAL)
+            prompt, bare = (self._run([question], each, variables) for each in (True, False))
+            as_earlier = self._run([question, answer, question, answer], False, variables).partition(_TRIAL)[0]
         except DataError:  # It may need a system turn. A record that it refuses is told so.
             return AnswerFrame()
         opening = before[shared_length(before, prompt) :]

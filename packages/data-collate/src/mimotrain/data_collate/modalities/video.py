@@ -160,7 +160,9 @@ def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> d
         timeline = _timeline(video, file, stream)
         if len(timeline.frames) != size.frames:
             raise DataError(CHANGED)
-        images, reached, decoded = {}, -math.inf, iter(())
+        images: dict[int, Image.Image] = {}
+        decoded: Iterator[tuple[int, Any]] = iter(())
+        reached = -math.inf
         for number in sorted(set(numbers)):
             stamp = timeline.frames[number]
             key = timeline.keyframes[max(0, bisect.bisect_right(timeline.keyframes, stamp) - 1)]

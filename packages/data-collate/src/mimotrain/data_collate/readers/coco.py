@@ -37,7 +37,7 @@ def is_coco(value: object) -> bool:
 
 def caption_records(coco: Any, path: Path) -> Records:
     """Yields a caption pair for each annotation, which keeps its other keys."""
-    files = {}
+    files: dict[str, str] = {}
     for number, image in enumerate(coco["images"], start=1):
         if not isinstance(image, dict) or image.get("id") is None or not image.get("file_name"):
             raise DataError(f"{path}: image {number} is {image!r:.80}, without an 'id' and a 'file_name'.")

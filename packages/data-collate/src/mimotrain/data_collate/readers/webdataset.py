@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..modalities.files import MediaFile, Span
+from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MODALITIES, modality_of
 from ..settings import DataError
 from .base import ReadOptions, RecordReader, Records, column_key
@@ -77,7 +78,7 @@ def _key_and_extension(name: str) -> tuple[str, str]:
 def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit: int) -> dict[str, object]:
     """Joins the members of one sample into a record, with their media under their modalities' names."""
     fields: dict[str, object] = {}
-    media: dict[str, list[MediaFile]] = {}
+    media: dict[ModalityName, list[MediaFile]] = {}
     unread: dict[str, object] = {}
     compressed = path.suffix.lower() != ".tar" or not hasattr(archive.fileobj, "raw")
     for member in members:
@@ -101,7 +102,8 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
     for modality, files in media.items():
         media[modality] = _in_named_order(files, fields, MODALITIES[modality].keys)
     # The .txt member is the caption, whatever the metadata beside it calls one.
-    return unread | fields | media | ({"caption": fields["text"]} if media and "text" in fields else {})
+    caption = {"caption": fields["text"]} if media and "text" in fields else {}
+    return dict([*unread.items(), *fields.items(), *media.items(), *caption.items()])
 
 
 def _in_named_order(files: list[MediaFile], fields: dict[str, object], keys: tuple[str, ...]) -> list[MediaFile]:

@@ -44,7 +44,7 @@ class ZeroCenteredRMSNorm(Fusion):
     def eager(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _RMSNorm.apply(x, 1 + weight.float(), eps)
 
-    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Any:
         return super().forward(x, self.weight, self.eps)
 
 

@@ -93,7 +93,7 @@ class EncoderSettings(TransformerSettings):
     """Whisper's window, in tokens of 20 ms. Every clip is padded to it, and a longer one takes several."""
     feature_layer: int = -1
     """The hidden state that is projected, counted as in transformers: -1 follows the last block, -2 the one before."""
-    projector: ProjectorSettings = ProjectorSettings()
+    projector: ProjectorSettings = Field(default_factory=ProjectorSettings)
     """The projector."""
 
     @field_validator("type")

@@ -1,9 +1,11 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
+from typing import ClassVar
+
 from ..base.language import LanguageFamily
 
 
 class Qwen2(LanguageFamily):
     name = "qwen2"
-    model_types = ("qwen2",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
     qkv_bias = True

@@ -1,6 +1,6 @@
 """Qwen3, which is Llama with a norm on each query and key head, and Qwen3-MoE. With experts, both export as that."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ..base.language import LanguageFamily
 from .experts import QwenExperts, expert_config
@@ -8,7 +8,7 @@ from .experts import QwenExperts, expert_config
 
 class Qwen3(LanguageFamily):
     name = "qwen3"
-    model_types = ("qwen3",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
     qk_norm = True
 
     @property
@@ -29,5 +29,5 @@ class Qwen3(LanguageFamily):
 
 class Qwen3Moe(QwenExperts, Qwen3):
     name = "qwen3_moe"
-    model_types = ("qwen3_moe",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_moe",)
     keys = frozenset({"moe_ffn_hidden_size", "moe_layer_freq", "moe_router_pre_softmax"})

@@ -29,7 +29,7 @@ class MultimodalText(LanguageFamily):
     def text_config(self, **more: Any) -> Any:
         import transformers
 
-        values = self.config_values() | {"model_type": self.model_types[0]}
+        values: dict[str, Any] = self.config_values() | {"model_type": self.model_types[0]}
         values["rope_parameters"] |= self.mrope_parameters()
         return transformers.AutoConfig.for_model(**more | values)
 

@@ -125,13 +125,13 @@ class _GatedRMSNorm(Fusion):
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight: Any = torch.nn.Parameter(torch.ones(size))
-        self.weight.sum_gradients_across_tp_domain = True  # Every rank applies it to other heads.
-        self.eps = eps
+        weight: Any = torch.nn.Parameter(torch.ones(size))
+        weight.sum_gradients_across_tp_domain = True  # Every rank applies it to other heads.
+        self.weight, self.eps = weight, eps
 
     @staticmethod
     def formula(x: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1) * F.silu(gates)
 
-    def forward(self, x: Tensor, gates: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor, gates: Tensor) -> Any:
         return super().forward(x, gates, self.weight, self.eps)
