@@ -274,7 +274,7 @@ def test_a_class_can_be_given_from_python():
         (parallel("; image separate pp=2"), "pp does not work with type .*Pixels"),
         ("model.encoders.image.patch_size=4", "patch_size does nothing for your own class"),
         ("model.encoders.image.options.depth=4", "cannot be built with the options.*depth"),
-        ("model.encoders.image.processor.size=4", "processor.size is not an option"),
+        ("model.encoders.image.processor.size=4", "processor does nothing for your own class"),
         ("model.encoders.image.type={folder}/own.py:Normed", "BatchNorm1d .norm., whose statistics"),
         ("model.encoders.image.type={folder}/own.py:Absent", "Absent cannot be loaded: AttributeError"),
         ("model.encoders.image.type=vit", "'vit' is none of .*clip, dinov2"),

@@ -184,7 +184,7 @@ def media_item(source):
 def our_features(source):
     language = {"num_layers": 1, "hidden_size": 24, "num_attention_heads": 2}
     encoder = ours({"language": language, "encoders": {"media": {"from_pretrained": source}}}, "media")
-    encoder.projector = torch.nn.Identity()
+    encoder.projector, encoder.width = torch.nn.Identity(), encoder.settings.hidden_size
     preprocessor = Preprocessor(encoder.settings)
     inputs = {key: tensor[None] for key, tensor in preprocessor.prepare(media_item(source)).items()}
     return encoder(inputs, [preprocessor.count(16_000)])

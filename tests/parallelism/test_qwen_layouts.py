@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from commands import call
 from harness import assert_same, configured, joined, long, make_job, merged, parallel, train, train_on_rank
+from pretrained import causal, stored
 from safetensors.torch import load_file, save_file
-from test_hugging_face import causal, command, stored
 
 from mimotrain.mimo_models.families.clip import Clip
 from mimotrain.pgroups import LayoutError
@@ -119,7 +120,7 @@ def test_a_pretrained_hybrid_is_trained_resumed_under_another_layout_and_exporte
     second = train(job, f"{source} {parallel('cp=2 ep=2 zero')}", 2, output="run")
     assert_same(joined(first, second), train(job, source))
 
-    status, notes = command("export", tmp_path / "run", tmp_path / "out")
+    status, notes = call("export", tmp_path / "run", tmp_path / "out")
     assert status == 0 and "It lacks the weights mtp.* (multi-token prediction)" in notes
     expected = their_loss(tmp_path / "out", tmp_path / "valid.json")
     assert second.evaluations[-1].valid_loss == pytest.approx(expected, rel=1e-5)

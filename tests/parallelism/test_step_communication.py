@@ -59,7 +59,8 @@ def test_a_step_has_two_reductions_unless_a_flag_is_set(tmp_path):
 def sample_ids_of_step(config, step):
     from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
 
-    corpus = feed.open_source(config.data.train, config, tokenizer_of(config), media_encoders(config))
+    tokenizer = tokenizer_of(config)
+    corpus = feed.open_source(config.data.train, config, tokenizer, media_encoders(config, tokenizer))
     return corpus.sample_ids(config.seed, 2 * (step - 1), 2)
 
 

@@ -166,6 +166,12 @@ def train(job, overrides="", nproc=1, forward_step=default_forward_step, output=
     return merged(run_ranks(train_on_rank, nproc, config, forward_step, backend=backend, timeout=timeout, reuse=reuse))
 
 
+def scores(evaluation):
+    """The accuracy and the examples, without their folder: a shared reference may have read a copy of the files."""
+    examples = [(Path(each.record).name, each.prompt, each.expected, each.answer) for each in evaluation.examples]
+    return evaluation.valid_accuracy, examples
+
+
 def deviations(actual, expected):
     """How far, relatively, each loss, norm, gradient and final weight is from the reference's."""
     found = {}
@@ -180,7 +186,7 @@ def deviations(actual, expected):
             mine, right = getattr(ours, key) or 0, getattr(theirs, key) or 0
             note(f"{key} at step {ours.step}", mine - right, right)
     for ours, theirs in zip(actual.evaluations, expected.evaluations, strict=True):
-        assert (ours.valid_accuracy, ours.examples) == (theirs.valid_accuracy, theirs.examples)
+        assert scores(ours) == scores(theirs)
         note(f"valid_loss at step {ours.step}", ours.valid_loss - theirs.valid_loss, theirs.valid_loss)
     peaks, undetermined = {}, {}
     for step, ours, theirs in zip(actual.steps, actual.grads, expected.grads, strict=True):

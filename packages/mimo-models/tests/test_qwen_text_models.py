@@ -271,7 +271,8 @@ def counted_flops():
         counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped})
         with counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             model(tokens, torch.arange(128)[None], torch.tensor([0, 128]), tokens).sum().backward()
-        ours = training_flops(description.settings, VOCABULARY).language(128, 128)
+        flops = training_flops(description.settings, VOCABULARY)
+        ours = flops.language(128, 128) + flops.per_pair * 128 * 127 / 2  # That kernel computes the masked pairs too.
         assert ours == pytest.approx(counter.get_total_flops(), rel=0.05), case
 
 
@@ -382,7 +383,8 @@ PUBLISHED = {
 def test_a_published_config_gives_the_published_number_of_parameters(name, tmp_path):
     config, count = PUBLISHED[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    description = described(from_pretrained=str(tmp_path))
+    model = ModelSettings(language={"from_pretrained": str(tmp_path)})
+    description = ModelDescription.of(model, tokenizer_size=VOCABULARY, seq_length=256, own_output_layer=False)
     assert sum(language_parameters(description, 1, 1, 1, 1, 0)) == count
     settings = description.settings.language
     assert settings.sliding_window is None and settings.mrope_sections == settings.family.mrope_section
