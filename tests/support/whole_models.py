@@ -61,7 +61,8 @@ _QWEN_TEMPLATE = (
 def store_qwen(folder, kind):
     """Saves one of Qwen's whole models, with patches of 4 pixels, and its processor. Returns the model."""
     tokenizer, old = load_tokenizer("bytes"), kind == "qwen2_5_vl"
-    tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)
+    # For Qwen3.5, `AutoTokenizer` would add the last one itself.
+    tokenizer.add_tokens([*QWEN_TOKENS, "<|endoftext|>"], special_tokens=True)
     tokenizer.chat_template, tokenizer.image_token = _QWEN_TEMPLATE, "<|image_pad|>"
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     text = TEXT | {"vocab_size": len(tokenizer), "num_hidden_layers": 4, "rope_parameters": rope}
@@ -141,7 +142,7 @@ def their_inputs(processor, record, folder):
         {"images": [Image.open(folder / name).convert("RGB") for name in record["image"]]} if "image" in record else {}
     )
     # The real SmolVLM2's template leaves videos out, so its processor brings its own for them.
-    template = {"chat_template": _TEMPLATE} if processor.chat_template == _TEMPLATE else {}
+    template = {"chat_template": processor.chat_template} if processor.chat_template.endswith(_TEMPLATE) else {}
     if "video" in record:
         frames, metadata = transformers.video_utils.load_video(str(folder / record["video"][0]), backend="pyav")
         media = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": True}
