@@ -16,6 +16,7 @@ from mimotrain.pretrain import pretrain
 
 OVERRIDDEN = {
     "ColumnParallelLinear._forward_impl",
+    "DistributedDataParallel._make_backward_post_hook",
     "FullyShardedDataParallelV1._init_dist_index",
     "MultiModulePipelineCommunicator._build_rank_module_info_map",
     "RowParallelLinear._forward_impl",
@@ -64,7 +65,8 @@ def overrides_called(configs):
 
 def test_every_override_of_a_private_method_is_listed_and_called(tmp_path):
     job, small = make_job(tmp_path), "model.language.num_layers=1 train.train_iters=1 data.valid=null"
-    configs = [configured(job, f"{small} {parallel(layout)}") for layout in ("; image separate", "mfsdp")]
+    kinds = [f"{parallel('; image separate')} numerics=bitwise", parallel("mfsdp")]
+    configs = [configured(job, f"{small} {kind}") for kind in kinds]
     for found, called in run_ranks(overrides_called, 2, configs):
         assert found == OVERRIDDEN
         assert called == OVERRIDDEN

@@ -18,6 +18,7 @@ MODELS = {
     "fp32": "",
     "experts": "precision=bf16 model.language.num_experts=4 model.language.moe_aux_loss_coeff=0.01",
     "frozen": "precision=bf16 model.language.frozen=true model.encoders.image.frozen=true",
+    "bitwise": "precision=bf16 numerics=bitwise model.language.hidden_dropout=0.1",
     "4 layers": "precision=bf16 model.language.num_layers=4",
     "delta net": "precision=bf16 model.language.architecture=qwen3_5_moe model.language.num_experts=4 "
     "model.language.linear_attention_freq=2",
@@ -27,6 +28,7 @@ CASES = [
     ("bf16", 1, "", 2),
     ("experts", 1, "", 2),
     ("delta net", 1, "", 2),
+    ("bitwise", 1, "", 2),
     long("delta net", 2, "cp=2 selective", 2),
     ("bf16", 2, "zero; image colocated dp=1 tp=2", 2),
     long("fp32", 1, "full", 2),

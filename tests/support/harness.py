@@ -220,6 +220,18 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual.weights | actual.moments, expected.weights | expected.moments, rtol=0, atol=0)
 
 
+def assert_bitwise(actual, expected):
+    """Asserts that the weights, the moments, and all that is logged apart from speed, are identical."""
+
+    def logged(outcome):
+        steps = [(step.loss, step.grad_norm, step.params_norm, step.skipped) for step in outcome.steps]
+        return steps, [(each.valid_loss, scores(each)) for each in outcome.evaluations]
+
+    assert_identical(actual, expected)
+    assert logged(actual) == logged(expected)
+    assert actual.steps[-1].weights_hash == expected.steps[-1].weights_hash is not None
+
+
 def metric(folder, key):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [line[key] for line in lines if key in line]

@@ -63,6 +63,8 @@ class StepRecord:
     """The signal or setting that stops the run before its end."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Further values to log, such as those that the loss function reports."""
+    weights_hash: str | None = None
+    """Of all weights after the last step, under bitwise numerics."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Builds this rank's part of a module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,9 +55,19 @@ def build_module(
         for module in chunk.modules():
             if isinstance(module, Fusion):
                 module.compiled = options.kernels.compile
+        if options.seed_layer and (chunk.config.hidden_dropout or chunk.config.attention_dropout):
+            _seed_layers(chunk, options.seed_layer)
         if not options.empty:
             weights = weights or starting_weights(description, name)
             fill(chunk.to(device), weights)
         if options.feature_cache and isinstance(chunk, Encoder) and chunk.settings.frozen:
             chunk.keep_features(options.feature_cache)
     return chunks
+
+
+def _seed_layers(chunk: Any, seed_layer: Callable[[int], None]) -> None:
+    if isinstance(chunk, ReplicatedEncoder):  # No pipeline splits it.
+        return
+    for index, layer in enumerate(chunk.decoder.layers):
+        number = layer.layer_number if isinstance(chunk, LanguageModel) else chunk.block_of(index)
+        layer.register_forward_pre_hook(lambda *unused, number=number: seed_layer(number))

@@ -8,7 +8,9 @@ from .layout.grid import Grid as Grid
 from .layout.rank_map import RankMap as RankMap
 from .layout.rules import ModuleShape as ModuleShape
 from .quiet import silence_import_warnings as silence_import_warnings
+from .seeding import seed_layer as seed_layer
 from .seeding import seed_rngs as seed_rngs
+from .seeding import seed_unit as seed_unit
 from .settings import AXES as AXES
 from .settings import LayoutError as LayoutError
 from .settings import ParallelSettings as ParallelSettings

@@ -1,5 +1,7 @@
 """Runs a step's micro-batches forward and backward, across stages and modules."""
 
+from .bitwise.sums import exact_norms
+from .bitwise.units import BitwiseStep
 from .bridge.transfer import Bridge
 from .data_parallel.gradients import norms, scale_gradients, squared_norms
 from .data_parallel.shards import Shard, flat, shards_of
@@ -11,6 +13,7 @@ from .reduction import Pending, Reduction
 from .runner import Placement, StepResult, StepRunner
 
 __all__ = [
+    "BitwiseStep",
     "Bridge",
     "EncoderChunk",
     "LanguageChunk",
@@ -23,6 +26,7 @@ __all__ = [
     "Stage",
     "StepResult",
     "StepRunner",
+    "exact_norms",
     "flat",
     "norms",
     "scale_gradients",

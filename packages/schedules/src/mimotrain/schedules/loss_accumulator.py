@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .bitwise.sums import from_limbs, to_limbs
 from .pipeline.stage import Stage
 from .reduction import Pending, Reduction
 
@@ -79,11 +80,16 @@ class LossAccumulator:
                     for name, pair in theirs.items():
                         totals[name] = totals.get(name, 0) + torch.tensor(pair, dtype=torch.float64)
                 names.extend([name for name in totals if name not in names])
-            loss_sum, targets = loss().tolist()
-            return loss_sum, targets, {name: (float(total), float(count)) for name, (total, count) in totals.items()}
+            return *_joined(loss()), {name: _joined(limbs) for name, limbs in totals.items()}
 
         return result
 
     @staticmethod
     def _total(pairs: list[Tensor]) -> Tensor:
-        return torch.stack(pairs).sum(0) if pairs else torch.zeros(2)
+        """Returns the sum in limbs, which no order of micro-batches or ranks changes."""
+        return to_limbs(torch.stack(pairs) if pairs else torch.zeros(1, 2, dtype=torch.float64)).sum(0)
+
+
+def _joined(limbs: Tensor) -> tuple[float, float]:
+    total, count = from_limbs(limbs).tolist()
+    return total, count

@@ -91,6 +91,13 @@ class EncoderChunk(Chunk, Protocol):
         """
 
 
+class SplittableEncoderChunk(EncoderChunk, Protocol):
+    """An encoder's stage that can take its items one at a time, as a `BitwiseStep` has it do."""
+
+    def split_items(self, inputs: Mapping[str, Tensor] | Tensor, lengths: list[int], /) -> Sequence[Any]:
+        """Returns each item's own part of `inputs`."""
+
+
 class WrappedChunk(Protocol):
     """A chunk inside one of megatron-core's data-parallel wrappers."""
 

@@ -9,6 +9,8 @@ import torch
 from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
+from .bitwise.gradients import ExactDDP, FixedPoint
+from .bitwise.units import BitwiseStep, counted_once
 from .bridge.communicator import BridgeCommunicator
 from .bridge.transfer import Bridge
 from .data_parallel.wrappers import ParallelModule
@@ -64,6 +66,8 @@ class StepRunner:
         """Takes the `modules` that this rank holds a part of, and the `placements` of all of the model's encoders."""
         self._modules, self._device, self._placements = modules, device, dict(placements or {})
         self._report_names: list[str] = []
+        self._bitwise: BitwiseStep | None = None
+        self._exact = [chunk for module in modules.values() for chunk in module.chunks if isinstance(chunk, ExactDDP)]
         self._timer, language = ModuleTimer(device), modules.get("language")
         self._encoders = {name: EncoderStage(module, device) for name, module in modules.items() if name != "language"}
         self._bridges = {
@@ -94,13 +98,17 @@ class StepRunner:
         *,
         training: bool,
         seed: Callable[[str], None] = lambda module: None,
+        bitwise: BitwiseStep | None = None,
     ) -> StepResult:
         """Runs one step. Training leaves each module's gradients summed over all targets of all ranks.
 
         `rounds` has the media of each encoder that is not homogeneous. `seed` is called before a module's passes.
+        Modules that were wrapped with `exact` need `bitwise`.
         """
         totals, timing = Reduction(self._device), Reduction(self._device)
-        pending = self.launch(forward_step, micro_batches, rounds, totals, training=training, seed=seed)
+        pending = self.launch(
+            forward_step, micro_batches, rounds, totals, training=training, seed=seed, bitwise=bitwise
+        )
         totals.run()
         result, times = pending(), self.times(timing)
         timing.run()
@@ -115,12 +123,14 @@ class StepRunner:
         *,
         training: bool,
         seed: Callable[[str], None] = lambda module: None,
+        bitwise: BitwiseStep | None = None,
     ) -> Pending[StepResult]:
         """Does what `run` does, but leaves the totals to `reduction`, which the caller may add to and must run.
 
         Every rank must then ask for the result, once. Its `times` are empty: the method `times` gives them.
         """
         rounds, accumulator = rounds or {}, LossAccumulator(self._device)
+        self._begin_units(bitwise)
         for module in self._modules.values():
             module.start_param_gather()
             for chunk in module.chunks:
@@ -159,11 +169,24 @@ class StepRunner:
         """Returns the pending seconds that each module's busiest rank computed and waited for the latest result."""
         return self._timer.collect(["language", *self._placements], self._modules, reduction)
 
+    def _begin_units(self, bitwise: BitwiseStep | None) -> None:
+        if bool(bitwise) != bool(self._exact):
+            raise ValueError("modules that were wrapped with exact, and only those, take a BitwiseStep")
+        self._bitwise = bitwise
+        if bitwise:
+            for chunk in self._exact:
+                chunk.fixed_point = FixedPoint.for_step(bitwise.tokens, bitwise.terms)
+            for name, stage in self._encoders.items():
+                stage.encode = partial(bitwise.encode, name, self._modules[name])
+
     def _language_step(
         self, forward_step: StepFunction, accumulator: LossAccumulator, batches: Iterator[Any], stage: Stage
     ) -> Any:
         for bridge in self._bridges.values() if stage.takes_media else ():
             bridge.next_micro_batch()
+        if self._bitwise:
+            batch = next(batches)
+            batches, stage.before_language_model = iter([batch]), self._bitwise.begin_micro_batch(batch, stage.module)
         output, loss_function = forward_step(batches, stage)
         # Tensor- and context-parallel ranks all see the whole row's loss, so one of them counts it.
         accumulate = self._modules["language"].groups.tp_cp.rank() == 0
@@ -178,6 +201,8 @@ class StepRunner:
         self._timer.switch("language")
         if features.requires_grad:
             features.register_hook(lambda grad: self._timer.switch(name))
+            if self._bitwise and (cp := self._modules[name].groups.cp).size() > 1:
+                features.register_hook(partial(counted_once, cp=cp))
         return features if len(features) or features.requires_grad else None
 
     def _colocated_forward(self, name: str, rounds: Rounds, seed: Callable[[str], None]) -> list[Tensor]:
@@ -206,3 +231,5 @@ class StepRunner:
                 finalize_model_grads(module.chunks, None, pg_collection=module.groups)
             else:
                 module.chunks[0].finish_grad_sync()
+        for chunk in self._exact:
+            chunk.round_sums()

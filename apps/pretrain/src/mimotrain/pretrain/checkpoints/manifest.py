@@ -48,6 +48,8 @@ class Manifest(BaseModel):
     """Whether the data had any. If not, the model knows no chat template."""
     skipped_records: list[int]
     files: dict[str, StoredFile]
+    bitwise_conditions: dict[str, str] = {}
+    """Under bitwise numerics, what the result depends on."""
 
     def write(self, folder: Path) -> None:
         content = self.model_dump(mode="json")

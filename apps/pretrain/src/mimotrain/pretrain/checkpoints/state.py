@@ -39,3 +39,8 @@ def state_boxes(
                 pieces = checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
                 for kind, values in {"weight": shard.weight, **optimizer.moments(shard)}.items():
                     yield from boxes(kind, values, shard.start, shard.shape, pieces)
+
+
+def is_weight(box: ShardedTensor) -> bool:
+    """Tells whether a box holds weights, and not moments."""
+    return bool(box.key.startswith("weight/"))

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision")
+    checkpoint, config = open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision|numerics")
     if not config.data.valid:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
     pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))

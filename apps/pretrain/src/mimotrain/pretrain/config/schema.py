@@ -16,6 +16,7 @@ from mimotrain.batchsize import BatchSettings
 from mimotrain.data_collate import DataSettings
 from mimotrain.mimo_models import ModelSettings
 from mimotrain.pgroups import ParallelSettings
+from mimotrain.pretrain.config.numerics import check_bitwise
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import Count, PositiveCount, Section
 
@@ -88,7 +89,8 @@ class PerformanceSettings(Section):
     transformer_engine: bool | None = None
     """Transformer Engine's linear layers in the language model, in place of ours. They need a GPU. Default: off."""
     compile: bool | None = None
-    """Fuse elementwise work with torch.compile. On a CPU, this needs a C++ compiler. Default: on a GPU."""
+    """Fuse elementwise work with torch.compile. On a CPU, this needs a C++ compiler. Default: on a GPU,
+    unless numerics is bitwise."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
 
@@ -115,6 +117,8 @@ class Config(Section):
     """Decides the initial weights, the sample order and dropout."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """auto is fp32 on a CPU and bf16 on a GPU."""
+    numerics: Literal["fast", "bitwise"] = "fast"
+    """bitwise gives the same weights, to the last bit, on any number of replicas and pipeline stages."""
     tokenizer: Annotated[str, Field(min_length=1)] = "bytes"
     """bytes, which is built in, or a Hugging Face name or folder. Default: a pretrained language model's own."""
     model: ModelSettings
@@ -194,6 +198,12 @@ class Config(Section):
             for name in frozen:
                 if name in self.parallel.encoders and self.parallel.encoders[name].pp > 1:
                     raise ValueError(f"performance.feature_cache needs parallel.encoders.{name}.pp=1")
+        return self
+
+    @model_validator(mode="after")
+    def _check_numerics(self) -> Self:
+        if self.numerics == "bitwise":
+            check_bitwise(self.parallel, self.batch, self.performance.model_dump())
         return self
 
     @model_validator(mode="after")

@@ -78,7 +78,8 @@ class StepLoader:
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
         """Returns an iterator with one step for each list of sample ids."""
         # An encoder with a layout of its own has its items balanced apart from the language model's samples.
-        costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - self.share.routed))
+        apart = () if self.share.fixed_micro_batches else self.share.routed
+        costs = partial(sample_flops, self.corpus, self.flops, sorted(self.corpus.encoders.keys() - apart))
         return Steps(self, load_steps(self.corpus, sample_ids, self.share, costs))
 
 

@@ -77,6 +77,8 @@ class ConsoleHook(Hook):
                 self._show(example)
             self._print("")
             self._print(f"Held-out {_scores(self._evaluation)}", "bold")
+        if weights_hash := self._recent[-1].weights_hash:
+            self._print(f"Weights hash {weights_hash}", "bold")
         elapsed = _duration(time.monotonic() - self._started)
         self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
         if reason := self._recent[-1].stopped_by:

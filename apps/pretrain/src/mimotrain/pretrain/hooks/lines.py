@@ -33,7 +33,7 @@ def training_line(record: StepRecord) -> Line:
         # Real tokens: samples x seq_length would credit the run with padding that it never computes.
         "tokens_per_s": _per_second(record.real_tokens, record),
     }
-    return _extended(line, record.metrics)
+    return _extended(line, record.metrics) | ({"weights_hash": record.weights_hash} if record.weights_hash else {})
 
 
 def evaluation_line(record: EvalRecord) -> Line:
@@ -41,6 +41,11 @@ def evaluation_line(record: EvalRecord) -> Line:
     line = {"step": record.step, "valid_loss": record.valid_loss, "valid_accuracy": record.valid_accuracy}
     # The prefix keeps a held-out value off the curve of the training value that has its name.
     return _extended(line, {f"valid_{name.removeprefix('valid_')}": value for name, value in record.metrics.items()})
+
+
+def numbers_of(line: Line) -> dict[str, float]:
+    """Returns the values of a line that a chart can show."""
+    return {name: float(value) for name, value in line.items() if isinstance(value, int | float)}
 
 
 def _per_second(count: int, record: StepRecord) -> float:

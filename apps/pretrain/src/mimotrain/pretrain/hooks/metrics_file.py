@@ -29,7 +29,7 @@ class MetricsFileHook(LineHook):
             file.truncate(end)
 
     def write(self, line: Line) -> None:
-        finite = {name: value if value is not None and math.isfinite(value) else None for name, value in line.items()}
+        finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 

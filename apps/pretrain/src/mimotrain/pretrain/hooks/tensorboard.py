@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from mimotrain.pretrain.hooks.lines import Line, LineHook
+from mimotrain.pretrain.hooks.lines import Line, LineHook, numbers_of
 from mimotrain.pretrain.records import RunInfo
 
 
@@ -21,9 +21,9 @@ class TensorBoardHook(LineHook):
 
     def write(self, line: Line) -> None:
         assert self._writer, "before_run comes first"
-        for name, value in line.items():
-            if name != "step" and value is not None:
-                self._writer.add_scalar(name, float(value), line["step"])
+        for name, value in numbers_of(line).items():
+            if name != "step":
+                self._writer.add_scalar(name, value, line["step"])
 
     def after_run(self) -> None:
         if self._writer:

@@ -5,7 +5,7 @@ import uuid
 from typing import Any
 
 from mimotrain.pretrain.config import Config, ConfigError
-from mimotrain.pretrain.hooks.lines import Line, LineHook
+from mimotrain.pretrain.hooks.lines import Line, LineHook, numbers_of
 from mimotrain.pretrain.records import RunInfo
 
 
@@ -43,7 +43,7 @@ class WandbHook(LineHook):
         self._run.define_metric("*", step_metric="step")
 
     def write(self, line: Line) -> None:
-        self._run.log({name: float(value) for name, value in line.items() if value is not None})
+        self._run.log(numbers_of(line))
 
     def after_run(self) -> None:
         self._run.finish()

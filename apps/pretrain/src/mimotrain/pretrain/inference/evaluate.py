@@ -8,6 +8,7 @@ from mimotrain.pretrain.data.inputs import flops_of, media_encoders
 from mimotrain.pretrain.data.loader import StepLoader, data_warnings, open_source
 from mimotrain.pretrain.inference.loading import load_session
 from mimotrain.pretrain.records import EvalRecord
+from mimotrain.pretrain.runtime.bitwise import repeatable_kernels
 from mimotrain.pretrain.terminal import printable
 from mimotrain.pretrain.training.evaluation import evaluate
 
@@ -23,4 +24,7 @@ def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
     for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
         print(printable(line), file=sys.stderr)
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
-    return evaluate(session, StepLoader(corpus, share, session.world, flops_of(config, session.tokenizer)), size)
+    if session.context.bitwise:  # The run's own micro-batches, on any number of replicas.
+        size = checkpoint.manifest.batch_sizes[-1][2]
+    with repeatable_kernels(config, session.world.device):
+        return evaluate(session, StepLoader(corpus, share, session.world, flops_of(config, session.tokenizer)), size)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Literal
 from unittest.mock import patch
 
 import torch
@@ -22,6 +23,7 @@ from mimotrain.schedules import (
     Pending,
     Reduction,
     Shard,
+    exact_norms,
     flat,
     scale_gradients,
     shards_of,
@@ -38,7 +40,7 @@ class Optimizer:
         self, config: Config, horizon: Horizon, modules: Mapping[str, ParallelModule], device: torch.device
     ) -> None:
         settings = self._settings = config.optimizer
-        self._device = device
+        self._device, self._bitwise = device, config.numerics == "bitwise"
         self._optimizers = {
             name: _megatron_optimizer(settings, name, module) for name, module in modules.items() if module.trainable
         }
@@ -81,8 +83,8 @@ class Optimizer:
 
     def parameter_norm(self, reduction: Reduction) -> Pending[float]:
         """Adds the L2 norm of all modules' weights to `reduction`, and returns it as a pending value."""
-        squares = reduction.sum(squared_norms(self.shards, "weight", self._device))
-        return lambda: math.hypot(*squares().sqrt().tolist())
+        norms = self._norms("weight", reduction)
+        return lambda: math.hypot(*norms().values())
 
     def advance(self, samples: int) -> None:
         """Moves the learning-rate schedule on by `samples`."""
@@ -112,8 +114,7 @@ class Optimizer:
         """Returns the pending norm of each module's summed gradients, not yet divided by the number of targets."""
         for optimizer in self._optimizers.values():
             optimizer.prepare_grads()
-        squares = reduction.sum(squared_norms(self.shards, "grad", self._device))
-        return lambda: dict(zip(self.shards, squares().sqrt().tolist(), strict=True))
+        return self._norms("grad", reduction)
 
     def update(self, targets: float, grad_norm: float) -> None:
         """Divides and clips the gradients, in one pass, and updates. Call `gradient_norms` first."""
@@ -122,6 +123,16 @@ class Optimizer:
         for optimizer in self._optimizers.values():
             optimizer.step_with_ready_grads()
         self.updates += 1
+
+    def _norms(self, of: Literal["weight", "grad"], reduction: Reduction) -> Pending[dict[str, float]]:
+        if self._bitwise:
+            tensors = {
+                name: [tensor for shard in shards if shard.primary and (tensor := getattr(shard, of)) is not None]
+                for name, shards in self.shards.items()
+            }
+            return exact_norms(tensors, reduction, self._device)
+        squares = reduction.sum(squared_norms(self.shards, of, self._device))
+        return lambda: dict(zip(self.shards, squares().sqrt().tolist(), strict=True))
 
 
 # megatron-core would take Transformer Engine's or Apex's Adam if installed. Before version 2.18, the former skips

@@ -1,7 +1,10 @@
 """Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -11,6 +14,7 @@ from mimotrain import pgroups
 from mimotrain.data_collate import EncoderShare, Share
 from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, Piece, WeightSource, build_module, fill_run
 from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.runtime.bitwise import conditions
 from mimotrain.pretrain.runtime.protocols import encoder_of
 from mimotrain.pretrain.runtime.tf32 import disable_tf32
 from mimotrain.schedules import Bridge, ParallelModule, Placement, StepRunner, shards_of, wrap
@@ -47,11 +51,17 @@ class RankContext:
         return torch.bfloat16 if bf16 else torch.float32
 
     @property
+    def bitwise(self) -> bool:
+        return self.config.numerics == "bitwise"
+
+    @property
     def kernels(self) -> Kernels:
         settings, works = self.config.performance, Kernels.has_transformer_engine(self.world.device)
         if settings.transformer_engine and not works:
             raise ConfigError("performance.transformer_engine needs a GPU, and the extra mimotrain[te].")
-        compiled = Kernels.compiles_by_default(self.world.device) if settings.compile is None else settings.compile
+        compiled = settings.compile
+        if compiled is None:
+            compiled = not self.bitwise and Kernels.compiles_by_default(self.world.device)
         return Kernels(transformer_engine=bool(settings.transformer_engine), compile=compiled)
 
     def share(self) -> Share:
@@ -68,6 +78,7 @@ class RankContext:
             decode=frozenset(first_stage - {"language", *placed}),
             routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
             gpu=self.world.device.type == "cuda",
+            fixed_micro_batches=self.bitwise,
         )
 
     def build(
@@ -87,7 +98,10 @@ class RankContext:
                 recompute=parallel.recompute_granularity,
                 empty=parallel.uses_fsdp,
                 kernels=self.kernels,
-                feature_cache=self.config.performance.feature_cache if given else None,
+                feature_cache=self._feature_cache if given else None,
+                seed_layer=partial(pgroups.seed_layer, groups, groups.cp.rank() * (name == "language"))
+                if self.bitwise
+                else None,
             )
             source = given or self._zeros
             chunks = build_module(description, name, groups, device=self.world.device, options=options, weights=source)
@@ -96,7 +110,9 @@ class RankContext:
             # An encoder sits out the micro-batches that have no media, so it cannot overlap with the last one.
             overlap = parallel.overlap_grad_reduce and name == "language"
             gather = name == "language" and parallel.overlaps_param_gather
-            modules[name] = wrap(chunks, groups, parallel.data_parallel, overlap=overlap, overlap_param_gather=gather)
+            modules[name] = wrap(
+                chunks, groups, parallel.data_parallel, overlap=overlap, overlap_param_gather=gather, exact=self.bitwise
+            )
             if options.empty:
                 for shard in shards_of(modules[name]):
                     fill_run(shard.weight, shard.start, shard.shape, chunks[shard.chunk].pieces[shard.name], source)
@@ -107,9 +123,19 @@ class RankContext:
         """Does what depends on the weights, for modules that were built without them."""
         for name, module in modules.items():
             module.publish_weights()
-            cache = self.config.performance.feature_cache
+            cache = self._feature_cache
             if cache and name != "language" and self.config.model.encoders[name].frozen:
                 encoder_of(module).keep_features(cache)
+
+    @property
+    def _feature_cache(self) -> Path | None:
+        """The cache's folder. A bitwise run takes only entries that were encoded alone, and by the same kernels."""
+        folder = self.config.performance.feature_cache
+        if not (folder and self.bitwise):
+            return folder
+        found = conditions(self.config, self.world.device, self.dtype)
+        kernels = [found[name] for name in ("device", "torch", "transformers")]
+        return folder / f"bitwise-{hashlib.sha256(repr(kernels).encode()).hexdigest()[:16]}"
 
     def _zeros(self, piece: Piece) -> torch.Tensor:
         return torch.zeros((), device=self.world.device).expand([side.stop - side.start for side in piece.box])

@@ -1,5 +1,6 @@
 """A model on its ranks, ready to run micro-batches."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.records import Progress
 from mimotrain.pretrain.runtime.forward_step import State, StatefulForwardStep
 from mimotrain.pretrain.runtime.rank_context import RankContext
-from mimotrain.schedules import ParallelModule, Pending, Reduction, StepResult, StepRunner
+from mimotrain.schedules import BitwiseStep, ParallelModule, Pending, Reduction, StepResult, StepRunner
 
 
 @dataclass(kw_only=True)
@@ -35,5 +36,18 @@ class Session:
         def seed(module: str) -> None:
             pgroups.seed_rngs(groups[module], self.config.seed, module, self.progress.consumed_samples)
 
-        step = partial(self.forward_step, state)
-        return self.runner.launch(step, data.micro_batches, data.rounds, reduction, training=training, seed=seed)
+        step, bitwise = partial(self.forward_step, state), self._bitwise_step(data) if self.context.bitwise else None
+        return self.runner.launch(
+            step, data.micro_batches, data.rounds, reduction, training=training, seed=seed, bitwise=bitwise
+        )
+
+    def _bitwise_step(self, data: StepData) -> BitwiseStep:
+        def seed(module: str, /, *unit: int | str) -> None:
+            pgroups.seed_unit(
+                self.context.groups[module], self.config.seed, module, self.progress.consumed_samples, *unit
+            )
+
+        # Each rank that shares a micro-batch adds a gradient, and two to a tied embedding.
+        layout, micro_batches = self.config.parallel.language, len(data.sample_ids) / self.config.batch.micro_batch_size
+        terms = 2 * math.ceil(micro_batches) * layout.tp * layout.cp + data.media_items
+        return BitwiseStep(data.real_tokens, terms, seed)

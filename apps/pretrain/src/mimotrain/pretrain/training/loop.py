@@ -9,9 +9,12 @@ from datetime import timedelta
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
+from mimotrain.pretrain.checkpoints.state import is_weight, state_boxes
+from mimotrain.pretrain.checkpoints.weights_hash import weights_hash
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
+from mimotrain.pretrain.runtime.bitwise import repeatable_kernels
 from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
 from mimotrain.pretrain.training.evaluation import EvaluationHook
 from mimotrain.pretrain.training.output_dir import lock_output_dir
@@ -38,6 +41,7 @@ def pretrain(
     stateful_step, stopper = with_state(forward_step), Stopper(config.train)
     world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
     with lock_output_dir(config.output_dir, world), contextlib.ExitStack() as ending:
+        ending.enter_context(repeatable_kernels(config, world.device))
         run = set_up(config, world, stateful_step, groups)
         ending.enter_context(stopper.signals)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
@@ -69,9 +73,13 @@ def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
     for data in steps:
         record = train_step(run, data, started, add_flags)
         if not record.last and (reason := stopper.reason(run.world)):
-            yield dataclasses.replace(record, last=True, stopped_by=reason)
-            return
+            record = dataclasses.replace(record, last=True, stopped_by=reason)
+        if record.last and run.context.bitwise:
+            weights = (box for box in state_boxes(run.modules, run.optimizer, saving=True) if is_weight(box))
+            record = dataclasses.replace(record, weights_hash=weights_hash(weights, run.world))
         yield record
+        if record.last:
+            return
         started = time.perf_counter()
 
 

@@ -11,6 +11,7 @@ from mimotrain.pretrain.checkpoints.manifest import Manifest, StoredFile
 from mimotrain.pretrain.checkpoints.state import state_boxes
 from mimotrain.pretrain.checkpoints.tensors import write_tensors
 from mimotrain.pretrain.records import Hook, RunError, RunInfo, StepRecord
+from mimotrain.pretrain.runtime.bitwise import conditions
 from mimotrain.pretrain.training.output_dir import write_config
 from mimotrain.pretrain.training.run import Run
 
@@ -91,6 +92,7 @@ def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
         conversations=run.train_loader.corpus.turns(0) is not None or bool(run.config.model.encoders),
         skipped_records=sorted(run.train_loader.skipped),
         files=files,
+        bitwise_conditions=conditions(run.config, run.world.device, run.context.dtype),
     )
 
 

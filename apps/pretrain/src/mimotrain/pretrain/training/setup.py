@@ -33,6 +33,10 @@ def set_up(
     if groups is not None:
         groups, parallel = pgroups.adopt_groups(world, groups, config.parallel, gloo_groups=False)
         config = config.model_copy(update={"parallel": parallel})
+        if config.numerics == "bitwise" and parallel.language.ep > 1:
+            raise ConfigError(
+                "numerics: bitwise does not work with ep in your own groups, whose order it cannot check."
+            )
 
     def check_content(manifest: Manifest, folder: Path) -> list[str]:
         found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from mimotrain.mimo_models import Preprocessor, untrained_weights
 from mimotrain.pgroups import Grid
+from mimotrain.pretrain.config.numerics import promise
 from mimotrain.pretrain.data.loader import data_warnings
 from mimotrain.pretrain.records import RunInfo
+from mimotrain.pretrain.runtime.bitwise import conditions
 from mimotrain.pretrain.training.run import Run
 
 
@@ -31,8 +33,17 @@ def run_info(run: Run) -> RunInfo:
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_pretrained(run), *_starting_point_notes(run), *_data_notes(run), *run.plan.warnings)
+    notes = (*_numerics(run), *_pretrained(run), *_starting_point_notes(run), *_data_notes(run), *run.plan.warnings)
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _numerics(run: Run) -> Iterator[str]:
+    if not (now := conditions(run.config, run.world.device, run.context.dtype)):
+        return
+    yield promise(now)
+    before = run.starting_point.resumed.bitwise_conditions if run.starting_point.resumed else {}
+    if changed := [f"{name} {now[name]} (was {was})" for name, was in before.items() if now.get(name, was) != was]:
+        yield f"warning: with {', '.join(changed)}, the last bits will differ from those of an unbroken run."
 
 
 def _pretrained(run: Run) -> Iterator[str]:

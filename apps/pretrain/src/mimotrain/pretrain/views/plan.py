@@ -9,6 +9,7 @@ from rich.table import Table
 
 from mimotrain.pgroups import AXES, Grid
 from mimotrain.pretrain.config import Config, Plan
+from mimotrain.pretrain.config.numerics import deciding_settings, promise
 
 _MOST_RANKS = 64
 _MOST_PHASES = 20
@@ -33,6 +34,9 @@ def print_plan(config: Config, plan: Plan, ranks_per_node: int | None) -> None:
     parallel = config.parallel
     ranks = f"{plan.rank_map.world_size} rank{'s' * (plan.rank_map.world_size > 1)}"
     console.print(f"{ranks} in the order {parallel.rank_order}, with {parallel.data_parallel}")
+    if config.numerics == "bitwise":
+        settings = deciding_settings(config.model, parallel, config.batch)
+        console.print(f"{promise(settings)}, and the same precision, kind of device and libraries", soft_wrap=True)
     for grid in dict.fromkeys(grids.values()):
         console.print(f"\n{' + '.join(name for name in grids if grids[name] == grid)}")
         console.print(_groups_table(grid, ranks_per_node))

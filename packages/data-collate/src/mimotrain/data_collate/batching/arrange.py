@@ -19,6 +19,19 @@ def arrange(
     ]
 
 
+def deal(
+    sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]
+) -> list[list[list[int]]]:
+    """Returns what `arrange` does, with micro-batches that are the same for any number of replicas.
+
+    They are balanced among themselves, and then dealt out in turn, from the costliest down.
+    """
+    rows = _balanced(range(len(sample_ids)), costs, math.ceil(len(sample_ids) / micro_batch_size), micro_batch_size)
+    rows.sort(key=lambda row: -sum(costs[place] for place in row))
+    rows += [[]] * (-len(rows) % replicas)
+    return [[[sample_ids[place] for place in row] for row in rows[replica::replicas]] for replica in range(replicas)]
+
+
 def _balanced(places: Iterable[int], costs: Sequence[float], count: int, capacity: int) -> list[list[int]]:
     """Gives the costliest sample that is left to the lightest of `count` bins that has room."""
     bins: list[list[int]] = [[] for _ in range(count)]

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..corpus import Corpus
 from ..sample import Sample, padding_sample
 from ..settings import DataError
-from .arrange import arrange
+from .arrange import arrange, deal
 from .collate import MicroBatch, collate
 from .decode import EncoderInputs, decode_items, decode_media
 from .route import RoutedItem, route
@@ -33,6 +33,10 @@ class MediaRound(TypedDict):
     """int64, the placeholder counts of the N items of this rank's encoder replica, in the order of `route`."""
     inputs: Mapping[str, Tensor]
     """Those items' tensors, joined along the first axis. Empty when N is 0, or this rank does not decode."""
+    sample_ids: Tensor
+    """int64, the sample that owns each of those items."""
+    places: Tensor
+    """int64, each one's place among this encoder's items in its micro-batch."""
 
 
 @dataclass
@@ -52,6 +56,11 @@ class StepData:
     real_tokens: int
     """The whole step's tokens, without padding and the records that the index marks as bad."""
     _corpus: Corpus = field(repr=False)
+
+    @property
+    def media_items(self) -> int:
+        """The whole step's, for all encoders."""
+        return sum(items.count(self.sample_ids) for items in self._corpus.index.items.values())
 
     def skip(self, failures: Mapping[int, str]) -> None:
         """Takes away the targets of samples that failed, or raises DataError if bad records are errors.
@@ -123,7 +132,9 @@ class _StepDecoder(Dataset[_DecodedStep]):
         share = self.share
         step = _DecodedStep(sample_ids, [], {}, {})
         costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
-        arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
+        arrangement = (deal if share.fixed_micro_batches else arrange)(
+            sample_ids, share.replicas, share.micro_batch_size, costs
+        )
         arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
         if share.replica is not None:
             for ids in arrangement[share.replica]:
@@ -204,10 +215,13 @@ def _pin_rows(batch: MicroBatch) -> None:
 
 
 def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], replica: int | None) -> MediaRound:
+    own = [item for item in items if item.encoder_replica == replica]
     return MediaRound(
         route=[(item.language_replica, item.encoder_replica, item.length) for item in items],
-        lengths=torch.tensor([item.length for item in items if item.encoder_replica == replica], dtype=torch.int64),
+        lengths=torch.tensor([item.length for item in own], dtype=torch.int64),
         inputs=inputs,
+        sample_ids=torch.tensor([item.sample_id for item in own], dtype=torch.int64),
+        places=torch.tensor([item.place for item in own], dtype=torch.int64),
     )
 
 

@@ -17,6 +17,8 @@ class RoutedItem(NamedTuple):
     language_replica: int
     encoder_replica: int
     length: int
+    place: int = 0
+    """Its place among this encoder's items in its micro-batch."""
 
 
 def route(
@@ -34,7 +36,7 @@ def route(
             nearest = _nearest_replicas(source, len(rows), replicas)
             row = [(i, number, length) for i in ids for number, length in enumerate(lengths[i])]
             for place, (sample_id, number, length) in enumerate(row):
-                items.append(RoutedItem(sample_id, number, source, nearest[place % len(nearest)], length))
+                items.append(RoutedItem(sample_id, number, source, nearest[place % len(nearest)], length, place))
         rounds.append(items)
         round_costs.append([cost for ids in rows for i in ids for cost in costs[i]])
     alike, totals = len({cost for each in round_costs for cost in each}) <= 1, [0.0] * replicas

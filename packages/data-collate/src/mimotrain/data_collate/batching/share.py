@@ -39,6 +39,8 @@ class Share:
     """The encoders with a layout of their own, on every rank. `decode` does not apply to them."""
     gpu: bool | None = None
     """Whether this rank trains on a GPU, and so gets pinned tensors. Default: whether it has started CUDA."""
+    fixed_micro_batches: bool = False
+    """Whether a step's micro-batches must be the same for any number of replicas, which balances those less well."""
 
     def __post_init__(self) -> None:
         sizes = (self.micro_batch_size, self.pad_multiple, self.count_multiple)

@@ -21,6 +21,11 @@ class ItemValues:
     def __getitem__(self, sample_id: int) -> list[Any]:
         return self.store.row(self.column, sample_id, self.dtype).tolist()
 
+    def count(self, sample_ids: Sequence[int]) -> int:
+        """Returns the number of items that these samples have in all."""
+        ends, ids = self.store.column(f"{self.column}.ends", np.int64), np.asarray(sample_ids, dtype=np.int64)
+        return int((ends[ids] - np.where(ids > 0, ends[ids - 1], 0)).sum()) // np.dtype(self.dtype).itemsize
+
 
 class _Causes(Mapping[int, str]):
     """Maps each bad record's sample id to its name and cause, read from the store on demand."""

@@ -110,9 +110,17 @@ def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> A
     return causal if (found - expected).norm() < 0.02 * expected.norm() else None
 
 
-@functools.cache
 def delta_rule(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> Callable[..., Tensor]:
     """Returns fla's gated delta rule, if it runs here and gives the result of ours, and otherwise ours."""
+    if torch.are_deterministic_algorithms_enabled():  # fla chooses its kernels by timing them.
+        return chunked_delta_rule
+    return _fastest_delta_rule(device, dtype, key_size, value_size)
+
+
+@functools.cache
+def _fastest_delta_rule(
+    device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
+) -> Callable[..., Tensor]:
     wanted = device.type == "cuda" and dtype == torch.bfloat16 and importlib.util.find_spec("fla")
     return fla_delta_rule if wanted and fla_agrees(device, dtype, key_size, value_size) else chunked_delta_rule
 

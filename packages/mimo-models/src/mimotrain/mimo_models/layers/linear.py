@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor
 
-from .main_grad import add_product, already_added, main_grad_of
+from .main_grad import add_product, already_added, exact_adder_of, main_grad_of
 
 
 class _Accumulating:
@@ -108,7 +108,18 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         tokens, weight = ctx.saved_tensors
+        if add_exactly := exact_adder_of(weight):
+            # Apart from a tied output layer's gradient, as it would be on another pipeline stage.
+            add_exactly(_at_first_uses(tokens.flatten(), grad.flatten(0, -2), len(weight)), tokens.flatten())
+            return None, already_added(weight)
         if (main_grad := main_grad_of(weight)) is None:
             return None, torch.ops.aten.embedding_dense_backward(grad, tokens, len(weight), -1, False)
         main_grad.index_add_(0, tokens.flatten(), grad.flatten(0, -2).to(main_grad.dtype))
         return None, already_added(weight)
+
+
+def _at_first_uses(tokens: Tensor, grad: Tensor, vocabulary: int) -> Tensor:
+    """Adds up each token's rows of `grad` in the first of them, and leaves zeros in the others."""
+    places = torch.arange(len(tokens), device=tokens.device)
+    first = places.new_full((vocabulary,), len(tokens)).scatter_reduce_(0, tokens, places, "amin")
+    return torch.zeros_like(grad, dtype=torch.float32).index_add_(0, first[tokens], grad.float())

@@ -4,6 +4,7 @@ Autograd would make a gradient of the weight's size for every micro-batch, which
 megatron-core's own way round that needs Apex or Transformer Engine.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,17 @@ from torch import Tensor
 def main_grad_of(weight: Any) -> Tensor | None:
     """Returns the buffer that `weight`'s gradient may be added to now. The FSDPs and unwrapped models have none."""
     wrapped = hasattr(weight, "grad_added_to_main_grad") and not hasattr(weight, "__fsdp_param__")
-    # The check fails within `torch.autograd.grad`, whose caller wants gradients returned, not accumulated.
-    return weight.main_grad if wrapped and torch.autograd._is_checkpoint_valid() else None
+    return weight.main_grad if wrapped and not hasattr(weight, "add_exactly") and _accumulates() else None
+
+
+def exact_adder_of(weight: Any) -> Callable[[Tensor, Tensor], None] | None:
+    """Under a wrapper that rounds each gradient before adding it, returns its function for (gradient, its rows)."""
+    return getattr(weight, "add_exactly", None) if _accumulates() else None
+
+
+def _accumulates() -> bool:
+    """False within `torch.autograd.grad`, whose caller wants gradients returned."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

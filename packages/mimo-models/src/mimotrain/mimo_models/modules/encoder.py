@@ -1,7 +1,8 @@
 """What every encoder module has: a projector at its end, and perhaps a cache of features before that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -40,6 +41,10 @@ class Encoder(torch.nn.Module):
         if features.shape != (wanted := (sum(lengths), self.width)):
             raise ModelError(f"the projector of {self.settings.type} returned {tuple(features.shape)}, not {wanted}.")
         return features
+
+    def split_items(self, inputs: Any, lengths: list[int]) -> Sequence[Any]:
+        """Returns each item's own part of what `forward` takes."""
+        return self.family.split_items(inputs, lengths)
 
     def keep_features(self, folder: Path) -> None:
         """Starts to cache features in `folder`. Call this on all tensor-parallel ranks, once the weights are final."""

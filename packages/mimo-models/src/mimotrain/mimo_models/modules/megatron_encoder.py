@@ -1,7 +1,7 @@
 """An encoder that tp and pp can split, from megatron-core's `TransformerBlock` and `MultimodalProjector`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,12 @@ class MegatronEncoder(Encoder):
     def forward(self, inputs: Any, lengths: list[int]) -> Tensor:
         """After the first stage, `inputs` are hidden states. So is the result before the last."""
         return super().forward(inputs, lengths) if self.post_process else self._blocks(inputs)
+
+    def split_items(self, inputs: Any, lengths: list[int]) -> Sequence[Any]:
+        if not isinstance(inputs, Tensor):
+            return super().split_items(inputs, lengths)
+        per_unit = self.family.pool(inputs[:1].detach()).size(1)
+        return inputs.split(units_per_item([per_unit] * len(inputs), lengths))
 
     def _blocks(self, inputs: Mapping[str, Tensor] | Tensor) -> Tensor:
         if isinstance(inputs, Tensor):

@@ -1,5 +1,6 @@
 """The megatron-core configs and layer specs that every module shares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,8 @@ class BuildOptions:
     kernels: Kernels = field(default_factory=Kernels)
     feature_cache: Path | None = None
     """Where a frozen encoder keeps its features. It must lie whole on one stage, and not be `empty`."""
+    seed_layer: Callable[[int], None] | None = None
+    """Called before each layer with dropout, also in recomputation, with its number in the whole module."""
 
 
 def transformer_config(

@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from ..bitwise.gradients import ExactDDP, OverlappingExactDDP
 from ..protocols import Chunk, MegatronFSDPChunk, WrappedChunk
 from . import fsdp
 from .param_gather import OverlappingDDP
@@ -73,13 +74,17 @@ def wrap(
     *,
     overlap: bool = False,
     overlap_param_gather: bool = False,
+    exact: bool = False,
 ) -> ParallelModule:
     """Wraps a module's chunks, each of which has a `TransformerConfig` as its `config`.
 
     `overlap` reduces gradients during the last backward pass, which every parameter must then take part in.
     `overlap_param_gather` also leaves the distributed optimizer's gathering of weights to the next forward pass, in
-    which all replicas must then call the same layers.
+    which all replicas must then call the same layers. `exact` makes sums of gradients independent of their order; every
+    step then needs a `BitwiseStep`.
     """
+    if exact and wrapper not in ("ddp", "distributed_optimizer"):
+        raise ValueError(f"exact does not work with the wrapper {wrapper}")
     if overlap_param_gather and not (overlap and wrapper == "distributed_optimizer"):
         raise ValueError("overlap_param_gather needs overlap, and the wrapper distributed_optimizer")
     facts = [{name: _parameter_info(p, groups) for name, p in chunk.named_parameters()} for chunk in chunks]
@@ -89,9 +94,8 @@ def wrap(
     elif wrapper == "megatron_fsdp":
         wrapped = [fsdp.megatron_fsdp(chunk, groups) for chunk in chunks]
     else:
-        wrapped = [
-            _ddp(chunk, groups, wrapper == "distributed_optimizer", overlap, overlap_param_gather) for chunk in chunks
-        ]
+        split = wrapper == "distributed_optimizer"
+        wrapped = [_ddp(chunk, groups, split, overlap, overlap_param_gather, exact) for chunk in chunks]
     return ParallelModule(wrapped, list(chunks), groups, wrapper, facts, trainable)
 
 
@@ -102,7 +106,12 @@ def _parameter_info(parameter: torch.Tensor, groups: ProcessGroupCollection) -> 
 
 
 def _ddp(
-    chunk: Chunk, groups: ProcessGroupCollection, distributed_optimizer: bool, overlap: bool, overlap_param_gather: bool
+    chunk: Chunk,
+    groups: ProcessGroupCollection,
+    distributed_optimizer: bool,
+    overlap: bool,
+    overlap_param_gather: bool,
+    exact: bool,
 ) -> WrappedChunk:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
@@ -110,6 +119,9 @@ def _ddp(
         overlap_param_gather=overlap_param_gather and groups.intra_dp_cp.size() > 1,
         use_distributed_optimizer=distributed_optimizer,
         num_distributed_optimizer_instances=groups.inter_dist_opt.size() if distributed_optimizer else 1,
+        # Fused Adam rounds otherwise in a shard's last, partial vector. Buckets are multiples of 128 elements, so
+        # with this many shards they need more padding for each to end on a multiple of 16.
+        pad_buckets_for_high_nccl_busbw=exact and distributed_optimizer and groups.intra_dp_cp.size() % 16 == 0,
     )
     layout = None
     if distributed_optimizer:
@@ -119,5 +131,6 @@ def _ddp(
         layout = DistributedOptimizer.compute_full_param_layout(
             parameters, config.bucket_size, groups.intra_dp_cp.size(), config, groups.intra_expt_dp.size()
         )
-    kind = OverlappingDDP if config.overlap_param_gather else DistributedDataParallel
+    plain, overlapping = (ExactDDP, OverlappingExactDDP) if exact else (DistributedDataParallel, OverlappingDDP)
+    kind = overlapping if config.overlap_param_gather else plain
     return kind(chunk.config, config, chunk, pg_collection=groups, full_param_layout=layout)

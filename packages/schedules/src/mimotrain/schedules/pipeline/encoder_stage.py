@@ -1,6 +1,6 @@
 """Runs an encoder on one round's items."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -21,6 +21,8 @@ class EncoderStage(torch.nn.Module):
         self.config = module.unwrapped[0].config
         self._module, self._device = module, device
         self._hidden: Tensor | None = None
+        self.encode: Callable[[Any, Mapping[str, Any]], Tensor] | None = None
+        """Replaces the one call of the encoder on all of a round's items. It takes their inputs, and the round."""
 
     def set_input_tensor(self, received: list[dict[str, Any]]) -> None:
         self._hidden = only_tensor(next(iter(received[0].values()), None))
@@ -33,7 +35,8 @@ class EncoderStage(torch.nn.Module):
         wrapped, encoder = self._module.chunks[0], cast(EncoderChunk, self._module.unwrapped[0])
         hidden, self._hidden = self._hidden, None
         if lengths := media["lengths"].tolist():
-            return wrapped(media["inputs"] if hidden is None else hidden, lengths)
+            inputs = media["inputs"] if hidden is None else hidden
+            return self.encode(inputs, media) if self.encode else wrapped(inputs, lengths)
         if self._module.sharded:
             # The other replicas gather the weights, so this one runs too. None of its rows is used.
             return wrapped(encoder.blank_inputs(), [getattr(encoder, "blank_length", 1)])[:0]

@@ -30,6 +30,7 @@ class Stage(torch.nn.Module):
         self.language_model = unwrapped
         self.takes_media = bool(sources) and unwrapped.pre_process
         self._sources = sources if self.takes_media else {}
+        self.before_language_model: Callable[[], None] = lambda: None
 
     def set_input_tensor(self, received: list[Any]) -> None:
         # The multi-module pipeline gives a tensor per module.
@@ -56,4 +57,5 @@ class Stage(torch.nn.Module):
                 raise TypeError(f"the model has an encoder, {name}, so it needs the micro-batch's modality_inputs")
             if (features := source(modality_inputs[name])) is not None:
                 media.append((modality_inputs[name]["positions"].to(features.device, non_blocking=True), features))
+        self.before_language_model()
         return self.module(input_ids, position_ids, cu_seqlens, labels, loss_mask, media)

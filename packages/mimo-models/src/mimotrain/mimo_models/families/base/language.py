@@ -84,7 +84,8 @@ class LanguageSettings(TransformerSettings):
     moe_router_topk: PositiveInt = 2
     """Experts that each token visits."""
     moe_aux_loss_coeff: Annotated[float, Field(ge=0)] = 0.0
-    """Weight of the load-balancing loss. It is taken per micro-batch, so above 0 the result depends on the layout."""
+    """Weight of the load-balancing loss. It is taken per micro-batch, so above 0 the result depends on dp, unless
+    numerics is bitwise."""
     linear_attention_freq: LayerFrequency | None = None
     """Every Nth block has attention, and the others a gated delta net. Or a list, with 1 for those. Default: 4."""
     linear_num_key_heads: PositiveInt | None = None

@@ -1,0 +1,85 @@
+"""Runs each unit of a step's work as the same computation in every layout."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..data_parallel.wrappers import ParallelModule
+from ..protocols import SplittableEncoderChunk, WrappedChunk
+from .gradients import ExactDDP
+
+
+class UnitSeeder(Protocol):
+    def __call__(self, module: str, /, *unit: int | str) -> None:
+        """Seeds the random generators from the values that name a unit, and from nothing of the layout."""
+
+
+@dataclass(frozen=True)
+class BitwiseStep:
+    """What a step needs for modules that were wrapped with `exact`. Every rank gives the same values."""
+
+    tokens: int
+    """In the whole step. Gradients are rounded in proportion."""
+    terms: int
+    """At least the number of gradients, on all ranks together, that are added up for any one weight."""
+    seed: UnitSeeder
+
+    def begin_micro_batch(self, batch: Mapping[str, Any], chunk: WrappedChunk) -> Callable[[], None]:
+        """Prepares the forward step for a micro-batch. Returns what to call between its encoders and the chunk."""
+        sample_ids = batch["sample_ids"].tolist()
+        cast(ExactDDP, chunk).has_samples = bool(sample_ids)
+        self.seed("language", "step", *sample_ids)
+        return partial(self.seed, "language", "model", *sample_ids)
+
+    def encode(self, name: str, module: ParallelModule, inputs: Any, media: Mapping[str, Any]) -> Tensor:
+        """Runs an encoder on one item at a time, each with a backward pass of its own, and joins the results."""
+        lengths, sample_ids = media["lengths"].tolist(), media["sample_ids"].tolist()
+        places = media["places"].tolist() if "places" in media else range(len(lengths))
+        items = cast(SplittableEncoderChunk, module.unwrapped[0]).split_items(inputs, lengths)
+        outputs = []
+        for item, length, sample_id, place in zip(items, lengths, sample_ids, places, strict=True):
+            self.seed(name, sample_id, place)
+            if isinstance(item, Tensor):
+                inner = _aligned(item.detach()).requires_grad_(item.requires_grad)
+                outer = item if item.requires_grad else torch.empty(0, requires_grad=True)
+                output = module.chunks[0](inner, [length])
+            else:
+                outer = inner = torch.empty(0, requires_grad=True)
+                output = module.chunks[0]({key: _aligned(x) for key, x in item.items()}, [length])
+            outputs.append(_OwnBackward.apply(outer, (inner, output)) if output.requires_grad else output)
+        return torch.cat(outputs)
+
+
+def counted_once(grad: Tensor, cp: dist.ProcessGroup) -> Tensor:
+    """Gives the first context-parallel rank the whole gradient of features that all have computed, and the rest none.
+
+    That is the gradient which an encoder with ranks of its own would get.
+    """
+    whole = grad.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(whole, group=cp)
+    return whole if cp.rank() == 0 else whole.zero_()
+
+
+def _aligned(part: Tensor) -> Tensor:
+    """Copies a part of a larger tensor. A kernel may round otherwise at another alignment."""
+    return part.clone(memory_format=torch.contiguous_format)
+
+
+class _OwnBackward(torch.autograd.Function):
+    """Stands for a graph from `inner`, a detached copy of `outer`, to an output, and runs that graph's backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, outer: Tensor, graph: tuple[Tensor, Tensor]) -> Tensor:
+        ctx.graph = graph
+        return graph[1].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        inner, output = ctx.graph
+        output.backward(_aligned(grad))
+        return inner.grad, None
