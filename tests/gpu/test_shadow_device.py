@@ -53,7 +53,8 @@ def train_on_shadow_device(config, forward_step=default_forward_step):
 
     class Steps(Hook):
         def after_step(self, record):
-            steps.append(shadow.syncs.copy())
+            # Only a run's last step has a hash of the weights.
+            steps.append(Counter({finding: n for finding, n in shadow.syncs.items() if "weights_hash" not in finding}))
             shadow.syncs.clear()
 
     with shadow.installed():

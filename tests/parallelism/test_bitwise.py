@@ -102,7 +102,8 @@ def test_stops_with_a_schedule_audio_a_bad_record_the_feature_cache_and_workers(
     job = make_job(tmp_path, clips=[1, 0, 2])
     (tmp_path / "train-1-0.png").write_bytes((tmp_path / "train-1-0.png").read_bytes()[:100])
     overrides = (
-        "numerics=bitwise precision=bf16 train.train_iters=12 batch.global_batch_size=6 batch.rampup_batch_size=[2,2,12] "
+        "numerics=bitwise precision=bf16 train.train_iters=12 batch.global_batch_size=6 "
+        "batch.rampup_batch_size=[2,2,12] "
         "data.on_bad_record=skip model.encoders.image.frozen=true model.language.hidden_dropout=0.1"
     )
     cache = f"performance.feature_cache={tmp_path}/features"

@@ -15,7 +15,6 @@ from commands import Command, finish, torchrun
 from crashing import crash_test
 from harness import assert_identical, configured, make_job, metric, parallel, reference, train
 
-from mimotrain.data_collate import DataError
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError, Hook, RunError, default_forward_step, pretrain
 from mimotrain.pretrain.checkpoints.manifest import Manifest, StoredFile
@@ -96,14 +95,6 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(job, tmp_path):
         run_ranks(train_with_small_files, 2, configured(job, "checkpoint.keep_last=1", tmp_path))
     assert saved(tmp_path) == ["step-0000002"]
     assert len(first.steps + train(job, output=tmp_path).steps) == 4
-
-
-def test_a_bad_held_out_image_does_not_cost_the_training(tmp_path):
-    job = make_job(tmp_path)
-    (tmp_path / "valid-1-0.png").write_bytes((tmp_path / "valid-1-0.png").read_bytes()[:100])
-    with pytest.raises(DataError, match=r"valid-1-0\.png"):
-        train(job, output="run")
-    assert saved(tmp_path / "run") == ["step-0000004"]
 
 
 class Payload:

@@ -128,7 +128,7 @@ def test_changes_are_applied_in_full_and_logged(job, copy):
         ("train.train_iters=3", "has reached step 4"),
         (
             "train.train_iters=6 data.train={0}/valid.json",
-            "data.train .* does not give the samples.*\n.*allow_other_data",
+            "does not give the samples.*valid.json, in place of .* has 11 samples.*\n.*allow_other_data",
         ),
     ],
 )

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mimotrain.data_collate import sample_ids
+from mimotrain.data_collate.sample_order import blended_ids, shares_of
 
 
 @settings(deadline=None, max_examples=40)
@@ -42,3 +43,27 @@ def test_a_trillion_samples_need_no_memory():
 def test_an_empty_set_has_no_order():
     with pytest.raises(ValueError, match="size must be positive"):
         sample_ids(0, 0, 0, 1)
+
+
+def blend_place_by_place(seed, sources, shares, consumed, count):
+    """Each source in turn takes a place if that brings it up to its share of those that were left to it."""
+    for place in range(consumed, consumed + count):
+        left = 1
+        for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
+            taken = place * share // left
+            if (place + 1) * share // left > taken:
+                yield source[sample_ids(seed + (number << 32), len(source), taken, 1)[0]]
+                break
+            place, left = place - taken, left - share
+
+
+@settings(deadline=None, max_examples=25)
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    sizes=st.lists(st.tuples(st.integers(1, 70), st.floats(1e-3, 50)), min_size=2, max_size=9),
+    consumed=st.integers(0, 10**12),
+)
+def test_a_blend_follows_its_definition(seed, sizes, consumed):
+    sources = [range(100 * number, 100 * number + size) for number, (size, _) in enumerate(sizes)]
+    arguments = seed, sources, shares_of([weight for _, weight in sizes]), consumed, 20
+    assert blended_ids(*arguments) == list(blend_place_by_place(*arguments))

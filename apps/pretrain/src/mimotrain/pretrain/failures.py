@@ -1,6 +1,7 @@
 """Decides which errors are the user's mistakes, and words them."""
 
 import errno
+import re
 
 from mimotrain.batchsize import BatchSizeError
 from mimotrain.data_collate import DataError
@@ -11,13 +12,22 @@ from mimotrain.pretrain.records import RunError
 from mimotrain.pretrain.terminal import printable
 
 _MISTAKES = (ConfigError, BatchSizeError, LayoutError, ModelError, DataError)
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EISDIR)
 
 
 def report(error: Exception) -> int:
     """Reports the error that ends a command, and returns the exit status. Only an unexpected one has a traceback."""
     if isinstance(error, (*_MISTAKES, RunError)):
-        message = "error: " + "\n       ".join(map(printable, str(error).split("\n")))
-        return report_failure(error, message, status=2 if isinstance(error, _MISTAKES) else 1, on_every_rank=True)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return report_failure(error, f"error: cannot write {error.filename or 'the logs'}: {error.strerror}.")
+        status = 2 if isinstance(error, _MISTAKES) else 1
+        return report_failure(error, _worded(str(error), error), status=status, on_every_rank=True)
+    if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+        return report_failure(error, _worded(f"{error.filename or 'a log'}: {error.strerror}.", error))
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|CUDA out of memory", str(error)):
+        advice = "`mimotrain plan` estimates what a layout needs, and with --suggest lists layouts that fit."
+        return report_failure(error, _worded(f"out of memory: {error!s:.400}\n{advice}", error))
     return report_failure(error)
+
+
+def _worded(cause: str, error: Exception) -> str:
+    lines = "\n".join([cause, *getattr(error, "__notes__", ())]).split("\n")
+    return "error: " + "\n       ".join(map(printable, lines))

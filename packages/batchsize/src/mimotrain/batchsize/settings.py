@@ -7,6 +7,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_MOST_STAGES = 100_000
+_LARGEST_BATCH = 2**24
 
 
 class BatchSizeError(ValueError):
@@ -57,6 +59,8 @@ class BatchSettings(BaseModel):
                     f"rampup_batch_size cannot get from {start} to global_batch_size {self.global_batch_size} "
                     f"in increments of {increment}"
                 )
+            if (stages := (self.global_batch_size - start) // increment) > _MOST_STAGES:
+                raise ValueError(f"rampup_batch_size has {stages:,} stages, and may have at most {_MOST_STAGES:,}")
         elif self.schedule_unit != "tokens":
             raise ValueError("schedule_unit does nothing without step_batch_size_schedule")
         return self
@@ -89,6 +93,8 @@ def _entries(schedule: str) -> list[tuple[int, int]]:
         if threshold in entries or not size:
             problem = "repeats a threshold" if size else "has a size of 0"
             raise ValueError(f"step_batch_size_schedule's entry {entry} {problem}")
+        if size > _LARGEST_BATCH:
+            raise ValueError(f"step_batch_size_schedule's entry {entry} has a size above {_LARGEST_BATCH:,}")
         entries[threshold] = size
     if 0 not in entries:
         raise ValueError(f"step_batch_size_schedule {schedule!r} needs an entry for threshold 0, as in '0:16 1M:32'")

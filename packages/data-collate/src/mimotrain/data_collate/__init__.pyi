@@ -1,3 +1,4 @@
+from .bad_records import problem_of as problem_of
 from .bad_records import survey as survey
 from .batching.collate import MicroBatch as MicroBatch
 from .batching.collate import ModalityInput as ModalityInput
@@ -11,6 +12,7 @@ from .batching.share import Share as Share
 from .chat.tokenizer import load_tokenizer as load_tokenizer
 from .corpus import Corpus as Corpus
 from .corpus import open_corpus as open_corpus
+from .fingerprint import Fingerprint as Fingerprint
 from .modalities.media_encoder import ItemLayout as ItemLayout
 from .modalities.media_encoder import MediaEncoder as MediaEncoder
 from .modalities.media_encoder import MediaSize as MediaSize

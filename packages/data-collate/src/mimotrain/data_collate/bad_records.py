@@ -3,29 +3,36 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from .corpus import Corpus
 from .modalities.registry import MODALITIES
 from .sample import decode_failure
+from .settings import DataError
 
 _SAMPLES_AT_ONCE = 1024
 _MOST_THREADS = 8
 
 
+def problem_of(corpus: Corpus, sample_id: int) -> str | None:
+    """Reads a sample and decodes its media. Returns its name and the cause if that fails, or else None."""
+    try:
+        media = corpus.sample(sample_id).media
+    except DataError as error:
+        return str(error)
+    for item in media:
+        encoder = corpus.encoders[item.encoder]
+        try:
+            encoder.prepare(MODALITIES[item.modality].decode(item, encoder, corpus.settings))
+        except Exception as error:  # Decoders raise many types for a damaged file.
+            return decode_failure(corpus, sample_id, item, error)
+    return None
+
+
 def survey(corpus: Corpus) -> Iterator[str | None]:
     """Yields, for each sample in turn, its name and the cause if it is bad, and None if it is not."""
-
-    def problem_of(sample_id: int) -> str | None:
-        for item in corpus.sample(sample_id).media:
-            encoder = corpus.encoders[item.encoder]
-            try:
-                encoder.prepare(MODALITIES[item.modality].decode(item, encoder, corpus.settings))
-            except Exception as error:  # Decoders raise many types for a damaged file.
-                return decode_failure(corpus, sample_id, item, error)
-        return None
-
     index = corpus.index
     # Threads are enough, because the decoders release the interpreter's lock.
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
@@ -38,6 +45,8 @@ def survey(corpus: Corpus) -> Iterator[str | None]:
                 problems[place] = index.bad.get(ids[place])
             placeholders = sum((counts[span] for counts in index.placeholders.values()), np.zeros(len(ids)))
             places = np.flatnonzero(placeholders).tolist()
-            for place, problem in zip(places, pool.map(problem_of, [ids[place] for place in places]), strict=True):
+            for place, problem in zip(
+                places, pool.map(partial(problem_of, corpus), [ids[place] for place in places]), strict=True
+            ):
                 problems[place] = problem
             yield from problems

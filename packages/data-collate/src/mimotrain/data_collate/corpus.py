@@ -5,8 +5,11 @@ import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 
+from .fingerprint import Fingerprint, SourceFingerprint
 from .index.builder import IndexBuilder, index_identity
 from .index.cache import cached_store
 from .index.sections import Section, read_sections
@@ -41,11 +44,28 @@ class Corpus:
         """In a blend, each source's share of the samples drawn."""
         self.warnings: list[str] = list(store.manifest["warnings"])
         """What does not stop training but may not be meant, such as ignored keys and files that are not read."""
+        self.has_conversations = bool(store.manifest["conversations"])
+        self._store = store
         self._sections = read_sections(store, settings.seq_length)
         self._starts = list(accumulate((section.count for section in self._sections), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Covers the samples' tokens, targets and media names, a blend's shares, and the tokenizer's vocabulary."""
+        manifest, shares = self._store.manifest, self.shares or [""] * len(self.sources)
+        sources = [
+            SourceFingerprint(name=str(source), share=str(share), samples=len(ids), **hashes)
+            for (source, ids), share, hashes in zip(self.sources, shares, manifest["fingerprints"], strict=True)
+        ]
+        return Fingerprint(vocabulary_hash=manifest["vocabulary_hash"], sources=sources)
+
+    @property
+    def record_digests(self) -> NDArray[np.uint64]:
+        """One for each sample that is not a window of text, for `Fingerprint.changes_since`."""
+        return self._store.column("digests", np.uint64)
 
     def sample_ids(self, seed: int, consumed: int, count: int) -> list[int]:
         """Returns the `count` ids that training takes after the first `consumed`."""

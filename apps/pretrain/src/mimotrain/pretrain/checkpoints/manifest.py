@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from mimotrain.data_collate import Fingerprint
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.records import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 
 
@@ -23,6 +24,10 @@ class StoredFile(BaseModel):
 
     size: int
     sha256: str
+
+    @classmethod
+    def of_content(cls, content: bytes | memoryview) -> Self:
+        return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -43,13 +48,16 @@ class Manifest(BaseModel):
     """Each size so far, with its first step and the samples before it."""
     recent_losses: list[float]
     bad_steps_in_a_row: int = 0
-    data_fingerprint: str
+    data_fingerprint: Fingerprint | str
+    """Format 1 has a hash of the samples' sizes alone."""
     conversations: bool = True
     """Whether the data had any. If not, the model knows no chat template."""
     skipped_records: list[int]
     files: dict[str, StoredFile]
     bitwise_conditions: dict[str, str] = {}
     """Under bitwise numerics, what the result depends on."""
+    temporary: bool = False
+    """Whether the next checkpoint replaces this one."""
 
     def write(self, folder: Path) -> None:
         content = self.model_dump(mode="json")

@@ -1,13 +1,19 @@
 """The weights and Adam moments that a rank holds, as boxes of logical tensors."""
 
-from collections.abc import Iterator, Mapping
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
 
 from megatron.core.dist_checkpointing import ShardedTensor
+from torch import Tensor
 
+from mimotrain.mimo_models import Piece
 from mimotrain.pretrain.checkpoints.tensors import boxes
 from mimotrain.pretrain.runtime.optimizer import Optimizer
 from mimotrain.pretrain.runtime.protocols import checkpointed_chunks
-from mimotrain.schedules import ParallelModule, flat, shards_of
+from mimotrain.schedules import ParallelModule, Shard, flat, shards_of
+
+_PART_ELEMENTS = 1 << 23
+"""A larger shard is dealt out in several parts."""
 
 
 def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
@@ -16,8 +22,7 @@ def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
     for module in modules.values():
         if module.sharded:
             for shard in shards_of(module):
-                pieces = checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
-                found += boxes("weight", shard.weight, shard.start, shard.shape, pieces)
+                found += boxes("weight", shard.weight, shard.start, shard.shape, _pieces(module, shard))
         else:
             for chunk in checkpointed_chunks(module):
                 for name, pieces in chunk.pieces.items():
@@ -26,21 +31,40 @@ def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
     return found
 
 
-def state_boxes(
-    modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, saving: bool
-) -> Iterator[ShardedTensor]:
-    """Yields views of the master weights and Adam's moments.
-
-    For saving, they are those that no other rank saves. For loading, they are all that this rank's optimizer updates.
-    """
+def state_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer) -> Iterator[ShardedTensor]:
+    """Yields views of all the master weights and moments that this rank's optimizer updates."""
     for name, module in modules.items():
         for shard in optimizer.shards[name]:
-            if shard.primary if saving else shard.trainable:
-                pieces = checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
-                for kind, values in {"weight": shard.weight, **optimizer.moments(shard)}.items():
-                    yield from boxes(kind, values, shard.start, shard.shape, pieces)
+            for kind, values in _tensors(shard, optimizer).items() if shard.trainable else ():
+                yield from boxes(kind, values, shard.start, shard.shape, _pieces(module, shard))
 
 
-def is_weight(box: ShardedTensor) -> bool:
-    """Tells whether a box holds weights, and not moments."""
-    return bool(box.key.startswith("weight/"))
+def own_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, trainable: bool) -> list[ShardedTensor]:
+    """Returns views of this rank's share of the trained weights and their moments, or else of the frozen weights.
+
+    No other rank has the same boxes in its share. Replicas of a shard deal its rows out among themselves.
+    """
+    found: list[ShardedTensor] = []
+    for name, module in modules.items():
+        loads: dict[int, list[tuple[int, int]]] = {}  # By the number of replicas, which differs for experts.
+        for shard in optimizer.shards[name]:
+            if shard.replica is None or shard.trainable != trainable:
+                continue
+            (own, replicas), length, row = shard.replica, len(shard.weight), shard.shape[1:].numel()
+            lightest = loads.setdefault(replicas, [(0, replica) for replica in range(replicas)])
+            size = length if replicas == 1 else max(1, _PART_ELEMENTS // row) * row
+            for start in range(0, length, size):
+                load, replica = lightest[0]
+                heapq.heapreplace(lightest, (load + min(size, length - start), replica))
+                for kind, values in _tensors(shard, optimizer).items() if replica == own else ():
+                    part = values[start : start + size]
+                    found += boxes(kind, part, shard.start + start, shard.shape, _pieces(module, shard))
+    return found
+
+
+def _tensors(shard: Shard, optimizer: Optimizer) -> dict[str, Tensor]:
+    return {"weight": shard.weight, **optimizer.moments(shard)}
+
+
+def _pieces(module: ParallelModule, shard: Shard) -> Sequence[Piece]:
+    return checkpointed_chunks(module)[shard.chunk].pieces[shard.name]

@@ -85,17 +85,17 @@ def draft_of(folder: Path) -> Path:
 def begin(folder: Path) -> None:
     """Creates an empty draft of `folder`, and removes the drafts that killed runs left."""
     for stale in folder.parent.glob(draft_of(Path("step-*")).name):
-        shutil.rmtree(stale)
+        _delete(stale)
     draft_of(folder).mkdir(parents=True)
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
     """Writes the manifest into the draft, syncs it to disk, and renames it to `folder`."""
-    manifest.write(draft_of(folder))
-    # torch syncs the shards that it writes, but megatron-core does not sync its own file.
-    for path in (*draft_of(folder).glob("*.json"), draft_of(folder)):
-        _sync(path)
-    draft_of(folder).rename(folder)
+    manifest.write(draft := draft_of(folder))
+    for path in (*draft.rglob("*"), draft):
+        if path.suffix != ".distcp":  # torch has synced those.
+            _sync(path)
+    draft.rename(folder)
     _sync(folder.parent)
 
 
@@ -105,17 +105,41 @@ def set_aside(folder: Path) -> None:
     folder.rename(folder.with_name(f"{folder.name}.damaged{count or ''}"))
 
 
-def prune(output_dir: Path, keep: int) -> None:
-    """Removes what is older than the `keep` newest whole checkpoints."""
-    for folder in _newest_first(output_dir):
-        if not keep:
-            shutil.rmtree(folder.rename(draft_of(folder)))
-            continue
+def prune(output_dir: Path, keep: int | None) -> None:
+    """Removes temporary checkpoints other than the newest, and those older than the `keep` newest whole ones."""
+    kept = 0
+    for place, folder in enumerate(_newest_first(output_dir)):
         try:
-            Manifest.read(folder)
-            keep -= 1
-        except DamagedCheckpoint:
-            pass
+            manifest = Manifest.read(folder)
+        except (DamagedCheckpoint, ConfigError):  # There is no telling which of its files are ours.
+            continue
+        if kept == keep or (place and manifest.temporary):
+            _remove(folder, manifest)
+        elif not manifest.temporary:
+            kept += 1
+
+
+def _remove(folder: Path, manifest: Manifest) -> None:
+    """Removes a checkpoint, or the link to one. Files that were put into it stay, in a folder beside it."""
+    names = {MANIFEST, *manifest.files}
+    if folder.is_symlink() or all(
+        path.is_dir() or str(path.relative_to(folder)) in names for path in folder.rglob("*")
+    ):
+        _delete(folder.rename(draft_of(folder)))
+        return
+    rest = folder.rename(
+        folder.with_name(f"{folder.name}.other-files{len([*folder.parent.glob(f'{folder.name}.*')]) or ''}")
+    )
+    for path in list(rest.rglob("*")):
+        if str(path.relative_to(rest)) in names:
+            path.unlink()
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
 
 
 def _sync(path: Path) -> None:

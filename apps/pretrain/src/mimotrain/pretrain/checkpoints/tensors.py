@@ -9,6 +9,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,15 @@ def write_tensors(folder: Path, sources: Iterable[ShardedTensor], group: dist.Pr
     )
     if group.rank() == 0:
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+
+
+def include_subfolder(folder: Path, name: str) -> None:
+    """Makes the tensors that were written to the subfolder `name` a part of those that were written to `folder`."""
+    whole, part = _Storage(folder).read_metadata(), _Storage(folder / name).read_metadata()
+    moved = {key: replace(at, relative_path=f"{name}/{at.relative_path}") for key, at in part.storage_data.items()}
+    whole.state_dict_metadata = part.state_dict_metadata | whole.state_dict_metadata
+    whole.storage_data = moved | whole.storage_data
+    (folder / ".metadata").write_bytes(pickle.dumps(whole))
 
 
 class TensorReader:

@@ -15,13 +15,13 @@ _ODD = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
 
 def weights_hash(boxes: Iterable[ShardedTensor], world: World) -> str:
-    """Returns 16 hexadecimal digits. Every rank calls this, with boxes that no other has.
+    """Returns 16 hexadecimal digits. Every rank calls this, with boxes that no other has. Moments are left out.
 
     It is the sum, modulo 2^64, of a mix of each weight's bits, name and position. So it tells runs apart, but is no
     defence against a forgery.
     """
     total = torch.zeros((), dtype=torch.int64, device=world.device)
-    for box in boxes:
+    for box in (box for box in boxes if box.key.startswith("weight/")):
         name = int.from_bytes(hashlib.sha256(box.key.encode()).digest()[:7])
         values, first, *inner = torch.atleast_1d(box.data), *_positions(box)
         within_row = sum(inner, torch.zeros_like(first[:1]))

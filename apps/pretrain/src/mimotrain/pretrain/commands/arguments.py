@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from collections.abc import Callable
 
 from mimotrain.pretrain.config import ConfigError, recipe_names
+from mimotrain.pretrain.config.limits import MOST_LOCAL_RANKS
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +20,9 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nproc", metavar="N", type=positive, help="start N ranks on this machine (default: 1)")
+    parser.add_argument(
+        "--nproc", metavar="N", type=at_most(MOST_LOCAL_RANKS), help="start N ranks on this machine (default: 1)"
+    )
 
 
 def rank_count(args: argparse.Namespace) -> int:
@@ -33,3 +37,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def at_most(largest: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if positive(text) > largest:
+            raise argparse.ArgumentTypeError(f"{text} is more than {largest:,}")
+        return int(text)
+
+    return count

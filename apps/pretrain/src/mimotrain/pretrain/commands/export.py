@@ -7,6 +7,7 @@ from pathlib import Path
 from mimotrain.pretrain.commands.arguments import add_overrides
 from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError
+from mimotrain.pretrain.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,5 +29,5 @@ def run(args: argparse.Namespace) -> int:
     from mimotrain.pretrain.inference.export import export
 
     notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype))
-    print(f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes, sep="\n")
+    print(*map(printable, [f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes]), sep="\n")
     return 0

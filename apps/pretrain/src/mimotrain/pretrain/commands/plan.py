@@ -8,8 +8,9 @@ import sys
 
 from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
-from mimotrain.pretrain.commands.arguments import add_config, positive
+from mimotrain.pretrain.commands.arguments import add_config, at_most, positive
 from mimotrain.pretrain.config import Config, ConfigError, Plan, load_config, overridden
+from mimotrain.pretrain.config.limits import MOST_RANKS
 from mimotrain.pretrain.planning.hardware import GPUS, Gpu
 from mimotrain.pretrain.planning.job import Job
 from mimotrain.pretrain.planning.search import suggest
@@ -26,7 +27,9 @@ _FIGURES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--nproc", metavar="N", type=positive, default=1, help="ranks in the whole job (default: 1)")
+    parser.add_argument(
+        "--nproc", metavar="N", type=at_most(MOST_RANKS), default=1, help="ranks in the whole job (default: 1)"
+    )
     parser.add_argument("--ranks-per-node", metavar="N", type=positive, help="show which groups cross a node")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     mode = parser.add_mutually_exclusive_group()

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from mimotrain.pretrain.config import ConfigError
+from mimotrain.pretrain.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +23,15 @@ def run(args: argparse.Namespace) -> int:
 
     text = page([LoggedRun.read(folder) for folder in dict.fromkeys(args.runs)])
     try:
+        if (
+            args.output.is_file()
+            and args.output.stat().st_size
+            and b"<title>mimotrain: " not in args.output.read_bytes()
+        ):
+            raise ConfigError(f"{args.output} is not an earlier report, so it is left alone. Give another --output.")
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise ConfigError(f"cannot write {args.output}: {error.strerror}.") from None
-    print(f"Wrote {args.output}")
+    print(printable(f"Wrote {args.output}"))
     return 0

@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 from mimotrain.pretrain.checkpoints import store
+from mimotrain.pretrain.checkpoints.kept_files import with_kept_files
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.config import Config, ConfigError, differences, overridden
+from mimotrain.pretrain.terminal import printable
 
 
 def add_run_argument(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoi
     """
     checkpoint = store.find_at(args.run, "RUN", Manifest.altered_files)
     for warning in checkpoint.warnings:
-        print(warning, file=sys.stderr)
+        print(printable(warning), file=sys.stderr)
     stored = overridden(checkpoint.manifest.config, ["parallel=null", "train.eval_interval=null"])
     config = overridden(stored, args.overrides)
     named = {override.removeprefix("--").partition("=")[0] for override in args.overrides}
@@ -39,4 +41,4 @@ def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoi
     ):
         if not re.match(f"{uses}|tokenizer|.*from_pretrained", key):
             raise ConfigError(f"{key} does nothing in {args.command}. Remove it; --help lists the command's options.")
-    return checkpoint, config
+    return checkpoint, with_kept_files(config, checkpoint, named)

@@ -3,12 +3,13 @@
 from mimotrain.pretrain.config.differences import differences, flattened
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.horizon import Horizon
-from mimotrain.pretrain.config.load import dump_config, load_config, overridden, recipe_names
+from mimotrain.pretrain.config.load import RESOLVED_CONFIG, dump_config, load_config, overridden, recipe_names
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.plan import Plan, module_shapes
 from mimotrain.pretrain.config.schema import Config, TrainSettings
 
 __all__ = [
+    "RESOLVED_CONFIG",
     "Config",
     "ConfigError",
     "Horizon",

@@ -5,6 +5,7 @@ from typing import Self
 
 from mimotrain.batchsize import BatchSchedule
 from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.limits import MOST_SAMPLES
 from mimotrain.pretrain.config.schema import Config
 
 
@@ -27,6 +28,10 @@ class Horizon:
         optimizer = config.optimizer
         train_iters = schedule.steps_to(_samples(config.train.length("train"), schedule))
         train_samples = schedule.samples_after(train_iters)
+        if train_samples > MOST_SAMPLES:
+            raise ConfigError(
+                f"the run would take {train_samples:.3g} samples, and may take at most {MOST_SAMPLES:.3g}."
+            )
         warmup = _samples(optimizer.length("lr_warmup"), schedule)
 
         if length := optimizer.length("lr_decay"):

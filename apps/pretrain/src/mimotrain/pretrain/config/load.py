@@ -17,9 +17,12 @@ from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError, explain, suggest
 from mimotrain.pretrain.config.overrides import apply_overrides, parse_overrides
 from mimotrain.pretrain.config.paths import locate_paths
+from mimotrain.pretrain.config.references import check_references
 from mimotrain.pretrain.config.schema import Config
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+RESOLVED_CONFIG = "config.resolved.yaml"
+"""Holds a run's settings where the config.yaml in its folder is the user's own."""
 
 
 def recipe_names() -> list[str]:
@@ -34,7 +37,7 @@ def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] =
     both. One in an override is relative to the working directory. Any mistake raises `ConfigError`.
     """
     path = _find(name_or_path)
-    return _merged(yaml_text.read(path), path, overrides)
+    return _merged(yaml_text.read(path, Config.model_fields), path, overrides)
 
 
 def overridden(config: Config, overrides: Iterable[str]) -> Config:
@@ -47,6 +50,7 @@ def _merged(values: Any, path: Path, overrides: Iterable[str]) -> Config:
     try:
         tree = OmegaConf.create(values)
         apply_overrides(tree, changes)
+        check_references(OmegaConf.to_container(tree))
         values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from mimotrain.mimo_models import EncoderSettings, LanguageSettings
 from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.limits import DEEPEST_NESTING
 from mimotrain.pretrain.config.megatron_names import megatron_hint
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import in_any_unit
@@ -31,6 +32,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             if not hint and argument.startswith("-"):
                 hint = " --help lists the command's options."
             raise ConfigError(f"{argument!r} is not an override. Write KEY=VALUE, as in optimizer.lr=1e-3.{hint}")
+        if key.count(".") + key.count("[") >= DEEPEST_NESTING:
+            raise ConfigError(f"the override {key:.40}... is nested more than {DEEPEST_NESTING} deep.")
         overrides.pop(key, None)
         # Only these need a parser. Other text is taken whole, so that a path may hold `#`, `*` or `: `.
         if text.startswith(("[", "{", '"', "'")):

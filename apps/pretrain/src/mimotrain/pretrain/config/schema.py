@@ -16,6 +16,7 @@ from mimotrain.batchsize import BatchSettings
 from mimotrain.data_collate import DataSettings
 from mimotrain.mimo_models import ModelSettings
 from mimotrain.pgroups import ParallelSettings
+from mimotrain.pretrain.config.limits import check_limits
 from mimotrain.pretrain.config.numerics import check_bitwise
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import Count, PositiveCount, Section
@@ -60,9 +61,14 @@ class CheckpointSettings(Section):
     """When to save, and which weights to start from."""
 
     save: bool = True
-    """Write checkpoints: at every save_interval, and whenever the run stops cleanly."""
+    """Write checkpoints: at the intervals, and whenever the run stops."""
     save_interval: PositiveCount | None = None
     """Steps between checkpoints."""
+    save_interval_in_mins: PositiveFloat | None = 30
+    """The longest time without a checkpoint, or null for no limit. The next checkpoint replaces one saved for this
+    reason, unless keep_last is set and save_interval is not."""
+    async_save: bool = True
+    """Write checkpoints while training goes on, from a copy in host memory."""
     keep_last: PositiveCount | None = None
     """How many checkpoints to keep. Default: all."""
     pretrained_checkpoint: Annotated[str, Field(min_length=1)] | None = None
@@ -76,6 +82,8 @@ class CheckpointSettings(Section):
     def _check_use(self) -> Self:
         if not self.save and (self.save_interval or self.keep_last):
             raise ValueError("save_interval and keep_last do nothing when save is false. Remove them")
+        if not self.save and (self.save_interval_in_mins not in (30, None) or not self.async_save):
+            raise ValueError("save_interval_in_mins and async_save do nothing when save is false. Remove them")
         if self.pretrained_modules and not self.pretrained_checkpoint:
             raise ValueError("pretrained_modules does nothing without pretrained_checkpoint")
         return self
@@ -148,6 +156,12 @@ class Config(Section):
         model = _fields(values.get("model"))
         source = _fields(model.get("language")).get("from_pretrained") or model.get("from_pretrained")
         return values | {"tokenizer": source or "bytes"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_limits(cls, values: Any) -> Any:
+        check_limits(values)
+        return values
 
     @model_validator(mode="after")
     def _check_module_names(self) -> Self:

@@ -5,14 +5,19 @@ the text that was written, and the type of its field decides what it means.
 """
 
 import codecs
+import contextlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mimotrain.pretrain.config.errors import ConfigError
+from mimotrain.pretrain.config.limits import DEEPEST_NESTING, MOST_BYTES, MOST_VALUES
 
 NULLS = ("", "~", "null", "Null", "NULL")
+_LARGE_CONFIG_CHARACTERS = 20_000
+_IF_DATA = "If it is data, name it in a config's data.train."
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -34,8 +39,37 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def parse(text: str, where: str) -> Any:
-    """Returns the value of a YAML document. `where` names it in errors."""
+def _check_size(text: str, where: str, keys: Collection[str]) -> None:
+    """Refuses what would take long to load, in a pass of the fast parser. Mistakes of syntax are left to the loader."""
+    total, anchors, opened = 0, dict[str, int](), list[tuple[str | None, int]]()
+    may_be_data = bool(keys) and len(text) > _LARGE_CONFIG_CHARACTERS
+    with contextlib.suppress(yaml.YAMLError):
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.AliasEvent):
+                if any(anchor == event.anchor for anchor, _ in opened):
+                    raise ConfigError(f"{where}: *{event.anchor} holds itself.")
+                total += anchors.get(event.anchor, 1)
+            elif isinstance(event, yaml.ScalarEvent):
+                total += 1
+                may_be_data &= not (len(opened) == 1 and event.value in keys)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, total))
+                total += 1
+            elif isinstance(event, yaml.CollectionEndEvent) and (closed := opened.pop())[0]:
+                anchors[closed[0]] = total - closed[1]
+            if len(opened) > DEEPEST_NESTING:
+                raise ConfigError(f"{where} is nested more than {DEEPEST_NESTING} deep.")
+            if total > MOST_VALUES:
+                break
+    if may_be_data:
+        raise ConfigError(f"{where} holds no settings. {_IF_DATA}")
+    if total > MOST_VALUES:
+        raise ConfigError(f"{where} has more than {MOST_VALUES:,} values, counting each use of an alias.")
+
+
+def parse(text: str, where: str, keys: Collection[str] = ()) -> Any:
+    """Returns the value of a YAML document. `where` names it in errors. A large one must have one of any `keys`."""
+    _check_size(text, where, keys)
     try:
         # Editors and copied snippets leave stray `---` lines, which start empty documents.
         documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
@@ -50,24 +84,26 @@ def parse(text: str, where: str) -> Any:
         if no_break_space:
             problem += f". Line {before.count('\n') + 1} holds a no-break space, which YAML does not take for a space"
         raise ConfigError(f"{where}{line}: {problem}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:  # A tag such as !!int may not fit.
         raise ConfigError(f"{where} is not YAML: {str(error).splitlines()[0]}.") from None
     if len(documents) > 1:
         raise ConfigError(f"{where} holds {len(documents)} YAML documents. Remove the --- between them.")
     return documents[0] if documents else None
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, keys: Collection[str] = ()) -> dict[str, Any]:
     """Returns the keys and values in a UTF-8 or UTF-16 file."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            if len(raw := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise ConfigError(f"{path} has over {MOST_BYTES:,} bytes, too many for a config. {_IF_DATA}")
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    values = parse(text, str(path))
+    values = parse(text, str(path), keys)
     if not isinstance(values, dict):
         raise ConfigError(f"{path} holds no settings. A config is lines of `key: value`.")
     return values

@@ -1,9 +1,8 @@
 """Loads this rank's share of each step, with all ranks agreeing on which records are bad."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from transformers import PreTrainedTokenizerFast
@@ -13,6 +12,7 @@ from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.data.builtin import resolve_source
+from mimotrain.pretrain.together import raise_together
 from mimotrain.schedules import Pending, Reduction
 
 
@@ -65,16 +65,6 @@ class StepLoader:
     skipped: set[int] = field(default_factory=set)
     """The records whose media could not be decoded so far."""
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the samples' number, order and sizes and a blend's shares. It ignores where files lie."""
-        index, digest = self.corpus.index, hashlib.sha256()
-        for column in (index.lengths, index.targets):
-            digest.update(column.data)
-        for share, (_, ids) in zip(self.corpus.shares, self.corpus.sources, strict=False):
-            digest.update(f"{share} of {len(ids)};".encode())
-        return digest.hexdigest()
-
     def steps(self, sample_ids: Iterable[Sequence[int]]) -> "Steps":
         """Returns an iterator with one step for each list of sample ids."""
         # An encoder with a layout of its own has its items balanced apart from the language model's samples.
@@ -92,25 +82,29 @@ class Steps(Iterator[StepData]):
 
     def __init__(self, loader: StepLoader, loaded: Iterator[StepData]) -> None:
         self._loader, self._loaded = loader, loaded
-        self._ahead: tuple[StepData | Exception, Pending[bool]] | None = None
+        self._ahead: tuple[StepData | Exception | None, Pending[bool]] | None = None
 
     def read_ahead(self, reduction: Reduction) -> None:
         """Loads the next step. Every rank must call this, and run `reduction` before it asks for that step."""
-        step: StepData | Exception
-        try:
-            step = next(self._loaded)
-        except Exception as error:  # Raised in its turn, so that the current step is still logged and saved.
-            step = error
-        self._ahead = step, reduction.any(isinstance(step, StepData) and bool(step.failed))
+        step = self._load()
+        self._ahead = step, reduction.any(bool(step.failed) if isinstance(step, StepData) else step is not None)
 
     def __next__(self) -> StepData:
-        (step, may_have_failed), self._ahead = self._ahead or (next(self._loaded), lambda: True), None
-        if isinstance(step, Exception):
-            raise step
-        loader = self._loader
-        if may_have_failed() and (found := loader.world.share(step.failed or None)):
+        (step, may_have_failed), self._ahead = self._ahead or (self._load(), lambda: True), None
+        loader, flagged = self._loader, may_have_failed()
+        if flagged:
+            raise_together(loader.world.share, step if isinstance(step, Exception) else None)
+        if not isinstance(step, StepData):
+            raise StopIteration
+        if flagged and (found := loader.world.share(step.failed or None)):
             failures = {sample_id: why for theirs in found.values() for sample_id, why in theirs.items()}
             step.skip(failures)
             loader.skipped.update(failures)
             loader.corpus.check_skipped(loader.skipped)
         return step
+
+    def _load(self) -> StepData | Exception | None:
+        try:
+            return next(self._loaded, None)
+        except Exception as error:  # Raised in its turn, so that the current step is still logged and saved.
+            return error

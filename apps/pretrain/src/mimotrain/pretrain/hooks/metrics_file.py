@@ -1,7 +1,9 @@
 """Writes metrics.jsonl."""
 
+import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 
 from mimotrain.pretrain.hooks.lines import Line, LineHook
@@ -16,22 +18,37 @@ class MetricsFileHook(LineHook):
         self.path = path
 
     def before_run(self, info: RunInfo) -> None:
-        """Drops the steps that this run will take again, so that the file holds each step once."""
+        """Moves the steps that this run will take again to another file, so that this one holds each step once."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
         with self.path.open("r+b") as file:
             end = 0
-            for line in file:
-                # A run that was killed leaves half a line. Damage further up must not cost the lines after it.
-                if not line.endswith(b"\n") or _is_after(line, info.progress.step):
-                    break
+            # A run that was killed leaves half a line. Damage further up must not cost the lines after it.
+            while (
+                info.progress.step
+                and (line := file.readline()).endswith(b"\n")
+                and not _is_after(line, info.progress.step)
+            ):
                 end += len(line)
+            file.seek(end)
+            if file.peek(1):
+                names = (self.path.with_suffix(f".replaced-{number}.jsonl") for number in itertools.count(1))
+                with next(path for path in names if not path.exists()).open("xb") as replaced:
+                    shutil.copyfileobj(file, replaced)
             file.truncate(end)
 
     def write(self, line: Line) -> None:
         finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
+
+
+def has_evaluation(path: Path, step: int) -> bool:
+    """Tells whether the file has the evaluation line of `step`."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return any(line.startswith(b'{"step": %d, "valid_loss"' % step) and line.endswith(b"\n") for line in file)
 
 
 def _is_after(line: bytes, step: int) -> bool:

@@ -12,7 +12,8 @@ from mimotrain.mimo_models import Export
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
-from mimotrain.pretrain.data.inputs import description_of, tokenizer_of
+from mimotrain.pretrain.data.inputs import description_of
+from mimotrain.pretrain.inference.loading import trained_tokenizer
 from mimotrain.pretrain.inference.model_card import model_card
 
 
@@ -20,7 +21,7 @@ def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dt
     """Writes a Hugging Face folder, whole or not at all, and returns notes on it."""
     transformers.logging.disable_progress_bar()
     pgroups.start()  # megatron-core's checkpoint code asks for a rank.
-    reader, tokenizer = TensorReader(checkpoint.path), tokenizer_of(config)
+    reader, tokenizer = TensorReader(checkpoint.path), trained_tokenizer(checkpoint, config)
     model = Export(
         description_of(config, tokenizer, reader.names),
         reader.names,
@@ -37,6 +38,9 @@ def export(checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dt
             card = model_card(config, checkpoint.manifest.progress, notes)
             Path(scratch, folder.name, "README.md").write_text(card, encoding="utf-8")
             Path(scratch, folder.name).rename(folder)
-    except OSError as error:
-        raise ConfigError(f"cannot write {folder}: {error.strerror}.") from None
+    except Exception as error:
+        # safetensors and tokenizers raise types of their own, with the system's cause in the text.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise ConfigError(f"cannot write {folder}: {getattr(error, 'strerror', None) or error}.") from None
     return notes

@@ -1,14 +1,15 @@
 """Measures the model on the whole of `data.valid`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import batched, pairwise
 
 from torch import Tensor
 
-from mimotrain.data_collate import DataError, MicroBatch
+from mimotrain.data_collate import MicroBatch
 from mimotrain.pretrain.data.loader import StepLoader
-from mimotrain.pretrain.records import EvalRecord, Example, Hook, StepRecord
+from mimotrain.pretrain.hooks.metrics_file import has_evaluation
+from mimotrain.pretrain.records import EvalRecord, Example, Hook
 from mimotrain.pretrain.runtime.session import Session
 from mimotrain.pretrain.training.run import Run
 from mimotrain.schedules import Reduction
@@ -16,23 +17,34 @@ from mimotrain.schedules import Reduction
 _EXAMPLES = 5
 
 
-class EvaluationHook(Hook):
-    """Evaluates at every `train.eval_interval` and after the run's final step, and tells the listeners."""
+class Evaluator:
+    """Evaluates at every `train.eval_interval` and after the run's final step. Every rank calls every method."""
 
-    def __init__(self, run: Run, listeners: Sequence[Hook], save_before_error: Callable[[], None]) -> None:
-        self._run, self._listeners, self._save_before_error = run, listeners, save_before_error
+    def __init__(self, run: Run, listeners: Sequence[Hook]) -> None:
+        self._run, self._listeners = run, listeners
 
-    def after_step(self, record: StepRecord) -> None:
-        run, interval = self._run, self._run.config.train.eval_interval
-        is_due = record.step == run.plan.horizon.train_iters or (interval and record.step % interval == 0)
-        if run.valid_loader and is_due:
-            try:
-                result = evaluate(run, run.valid_loader, record.global_batch_size)
-            except DataError:  # Raised on every rank. A bad held-out record must not cost the training so far.
-                self._save_before_error()
-                raise
+    def is_owed(self) -> bool:
+        """Tells whether a resumed run ended before it had evaluated the step that it saved."""
+        run = self._run
+        if not self._is_due():
+            return False
+        logged = run.world.rank == 0 and has_evaluation(run.config.output_dir / "metrics.jsonl", run.progress.step)
+        return not run.world.share(logged)[0]
+
+    def evaluate_if_due(self) -> None:
+        run = self._run
+        if run.valid_loader and self._is_due():
+            schedule = run.plan.schedule
+            result = evaluate(run, run.valid_loader, schedule.batch_size(schedule.samples_after(run.progress.step - 1)))
             for listener in self._listeners:
-                listener.after_evaluation(result)
+                with run.hook_errors.held():
+                    listener.after_evaluation(result)
+
+    def _is_due(self) -> bool:
+        run, step, interval = self._run, self._run.progress.step, self._run.config.train.eval_interval
+        return bool(
+            run.valid_loader and step and (step == run.plan.horizon.train_iters or (interval and step % interval == 0))
+        )
 
 
 def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:

@@ -9,17 +9,17 @@ from datetime import timedelta
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
-from mimotrain.pretrain.checkpoints.state import is_weight, state_boxes
+from mimotrain.pretrain.checkpoints.state import own_boxes
 from mimotrain.pretrain.checkpoints.weights_hash import weights_hash
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
 from mimotrain.pretrain.runtime.bitwise import repeatable_kernels
 from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
-from mimotrain.pretrain.training.evaluation import EvaluationHook
-from mimotrain.pretrain.training.output_dir import lock_output_dir
+from mimotrain.pretrain.training.evaluation import Evaluator
+from mimotrain.pretrain.training.output_dir import lock_output_dir, write_config
 from mimotrain.pretrain.training.run import Run
-from mimotrain.pretrain.training.saving import CheckpointHook
+from mimotrain.pretrain.training.saving import Saver
 from mimotrain.pretrain.training.setup import set_up
 from mimotrain.pretrain.training.step import train_step
 from mimotrain.pretrain.training.stopping import Stopper
@@ -45,39 +45,53 @@ def pretrain(
         run = set_up(config, world, stateful_step, groups)
         ending.enter_context(stopper.signals)
         listeners = [*(logging_hooks(run.config) if world.rank == 0 else ()), *hooks]
-        checkpointing = CheckpointHook(run)
-        # Saving comes last, so that a step with a checkpoint has all of its lines.
-        hooks = [*listeners, EvaluationHook(run, listeners, checkpointing.save_before_error), checkpointing]
-        info = run_info(run)
-        for hook in hooks:
+        evaluator, saver = Evaluator(run, listeners), Saver(run)
+        evaluation_is_owed = evaluator.is_owed()
+        info = run_info(run, evaluation_is_owed)
+        if world.rank == 0 and run.progress.step < info.train_iters:
+            info = dataclasses.replace(
+                info, summary=(*info.summary, *write_config(run.config, run.starting_point.resumed))
+            )
+        for hook in listeners:
             hook.before_run(info)
             ending.callback(hook.after_run)
         # A user's forward step is given the model, so that code may read the weights at any time.
         may_be_stale = forward_step is default_forward_step or config.parallel.overlap_param_gather
-        for record in training_steps(run, stopper):
-            for module in run.modules.values() if record.last or not may_be_stale else ():
-                module.finish_param_gather()
-            for hook in hooks:
-                hook.after_step(record)
+        try:
+            if evaluation_is_owed:
+                evaluator.evaluate_if_due()
+            for record in training_steps(run, stopper, saver):
+                for module in run.modules.values() if record.last or not may_be_stale else ():
+                    module.finish_param_gather()
+                for hook in listeners:
+                    with run.hook_errors.held():
+                        hook.after_step(record)
+                evaluator.evaluate_if_due()
+                saver.after_step(record)  # Last, so that a step with a checkpoint has all of its lines.
+            run.hook_errors.check()
+        except Exception as error:
+            saver.after_error(error)
+            raise
     return run.progress
 
 
-def training_steps(run: Run, stopper: Stopper) -> Iterator[StepRecord]:
+def training_steps(run: Run, stopper: Stopper, saver: Saver) -> Iterator[StepRecord]:
     """Trains until the plan ends or `stopper` has a reason, and yields each step's record."""
     started, steps = time.perf_counter(), run.train_loader.steps(_samples_by_step(run))
 
     def add_flags(reduction: Reduction) -> None:
         steps.read_ahead(reduction)
         stopper.poll(reduction, run.progress.step + 1)
+        saver.poll(reduction)
 
     for data in steps:
         record = train_step(run, data, started, add_flags)
         if not record.last and (reason := stopper.reason(run.world)):
             record = dataclasses.replace(record, last=True, stopped_by=reason)
         if record.last and run.context.bitwise:
-            weights = (box for box in state_boxes(run.modules, run.optimizer, saving=True) if is_weight(box))
-            record = dataclasses.replace(record, weights_hash=weights_hash(weights, run.world))
-        yield record
+            boxes = (box for kind in (True, False) for box in own_boxes(run.modules, run.optimizer, trainable=kind))
+            record = dataclasses.replace(record, weights_hash=weights_hash(boxes, run.world))
+        yield saver.with_wait(record)
         if record.last:
             return
         started = time.perf_counter()

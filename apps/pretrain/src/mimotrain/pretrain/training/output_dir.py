@@ -1,14 +1,18 @@
 """Locks a run's output folder, checks that all ranks see it, and writes the config into it."""
 
 import contextlib
+import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+import yaml
 
 from mimotrain.pgroups import World
-from mimotrain.pretrain.config import Config, ConfigError, dump_config
+from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.config import RESOLVED_CONFIG, Config, ConfigError, dump_config, load_config
 
 _LOCK_TIMEOUT_S = 3
 """A run that was just killed may hold the lock for a moment longer."""
@@ -64,7 +68,32 @@ def _acquire(path: Path, stack: contextlib.ExitStack) -> bool:
     return True
 
 
-def write_config(config: Config) -> None:
-    draft = config.output_dir / ".config.yaml.partial"
-    draft.write_text(dump_config(config), encoding="utf-8")
-    draft.replace(config.output_dir / "config.yaml")
+def write_config(config: Config, resumed: Manifest | None) -> list[str]:
+    """Writes config.yaml or, if that is the user's own, another file. Returns what to tell the user."""
+    text, usual = dump_config(config), config.output_dir / "config.yaml"
+    for path in (usual, config.output_dir / RESOLVED_CONFIG):
+        if not os.path.lexists(path) or _is_ours(path, resumed):
+            draft = config.output_dir / ".config.yaml.partial"
+            draft.write_text(_header(text) + text, encoding="utf-8")
+            draft.replace(path)
+            if path == usual and _is_ours(stale := config.output_dir / RESOLVED_CONFIG, None):
+                stale.unlink()
+            return [f"{usual} is left as it is. This run's settings are in {path.name}."] * (path != usual)
+    raise ConfigError(f"{usual} and {RESOLVED_CONFIG} have been edited, or are not this run's. Move one of them.")
+
+
+def _header(text: str) -> str:
+    return f"# mimotrain replaces this file, unless you edit it. Checksum: {zlib.crc32(text.encode()):08x}\n"
+
+
+def _is_ours(path: Path, resumed: Manifest | None) -> bool:
+    try:
+        text = path.read_text(encoding="utf-8")
+        if path.is_symlink() or text.startswith(_header(text.partition("\n")[2])):
+            return not path.is_symlink()
+        # Runs of format 1 wrote no header.
+        if not resumed or resumed.format_version > 1 or load_config(path) != resumed.config:
+            return False
+        return text == yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
+    except (OSError, ValueError):
+        return False

@@ -1,105 +1,149 @@
-"""Writes a run's config and checkpoints."""
+"""Decides when a run saves, and saves beside training."""
 
-import shutil
+import contextlib
+import dataclasses
+import functools
+import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
-
-from torch.distributed.checkpoint import CheckpointException
+from concurrent.futures import Future
 
 from mimotrain.pretrain.checkpoints import store
-from mimotrain.pretrain.checkpoints.manifest import Manifest, StoredFile
-from mimotrain.pretrain.checkpoints.state import state_boxes
-from mimotrain.pretrain.checkpoints.tensors import write_tensors
-from mimotrain.pretrain.records import Hook, RunError, RunInfo, StepRecord
+from mimotrain.pretrain.checkpoints.kept_files import files_to_keep
+from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.checkpoints.same_data import RECORD_DIGESTS
+from mimotrain.pretrain.checkpoints.staging import Staging
+from mimotrain.pretrain.checkpoints.state import own_boxes
+from mimotrain.pretrain.checkpoints.writer import CheckpointWriter
+from mimotrain.pretrain.hooks.lines import is_due
+from mimotrain.pretrain.records import RunError, StepRecord
 from mimotrain.pretrain.runtime.bitwise import conditions
-from mimotrain.pretrain.training.output_dir import write_config
+from mimotrain.pretrain.together import is_on_every_rank
 from mimotrain.pretrain.training.run import Run
+from mimotrain.schedules import Pending, Reduction
 
 
-class CheckpointHook(Hook):
-    """Saves at every `checkpoint.save_interval`, and before the run stops."""
+class Saver:
+    """Saves at the config's intervals, and before the run stops or fails. Every rank calls every method."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._settings, start = run, run.config.checkpoint, run.starting_point
+        resumed = start.checkpoint if start.resumed else None
+        self._writer, self._staging = CheckpointWriter(run.world, resumed), Staging(pin=run.world.device.type == "cuda")
+        self._small_files: dict[str, bytes | memoryview] = {}
+        if run.world.rank == 0 and self._settings.save:
+            self._small_files |= files_to_keep(run.config, run.tokenizer, resumed)
+            self._small_files[RECORD_DIGESTS] = memoryview(run.train_loader.corpus.record_digests.view("u1").data)
+        if run.world.rank == 0 and resumed and run.progress.step < run.plan.horizon.train_iters:
+            for folder in resumed.damaged_newer:
+                store.set_aside(folder)
+        self._saved_step, self._saved_at, self._frozen_version = run.progress.step, time.monotonic(), self._version()
+        self._in_flight: Future[None] | None = None
+        self._unlogged_wait_s = 0.0
+        self._time_is_up: Pending[bool] = lambda: False
+        self._has_failed: Pending[bool] = lambda: False
 
-    def before_run(self, info: RunInfo) -> None:
-        if info.rank == 0 and info.progress.step < info.train_iters:
-            write_config(self._run.config)
-            start = self._run.starting_point
-            if start.checkpoint and start.resumed:
-                for folder in start.checkpoint.damaged_newer:
-                    store.set_aside(folder)
+    def poll(self, reduction: Reduction) -> None:
+        """Lets the ranks agree, through `reduction`, on what each sees at another moment."""
+        minutes, saving = self._settings.save_interval_in_mins, self._in_flight
+        self._time_is_up = reduction.any(bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes))
+        self._has_failed = reduction.any(bool(saving and saving.done() and saving.exception()))
+
+    def with_wait(self, record: StepRecord) -> StepRecord:
+        """Adds the time that training has waited for saves to the next record that is logged."""
+        if not (self._unlogged_wait_s and is_due(record, self._run.config.train.log_interval)):
+            return record
+        waited, self._unlogged_wait_s = self._unlogged_wait_s, 0.0
+        return dataclasses.replace(record, metrics={**record.metrics, "checkpoint_wait_s": waited})
 
     def after_step(self, record: StepRecord) -> None:
-        settings = self._run.config.checkpoint
-        if settings.save and (record.last or (settings.save_interval and record.step % settings.save_interval == 0)):
-            save(self._run)
+        settings = self._settings
+        if record.last or (settings.save_interval and record.step % settings.save_interval == 0):
+            self._save(in_background=settings.async_save and not record.last)
+        elif self._time_is_up():
+            # They are there against a crash, unless keep_last has no other saves to count.
+            self._save(settings.async_save, temporary=bool(settings.save_interval or not settings.keep_last))
+        elif self._has_failed():
+            self._wait()
 
-    def save_before_error(self) -> None:
-        """Saves a run that an error is about to end, although its weights are sound."""
-        if self._run.config.checkpoint.save:
-            save(self._run)
-
-
-def save(run: Run) -> None:
-    """Writes a checkpoint, whole or not at all, and only then prunes older ones. Every rank must call this."""
-    world, output_dir = run.world, run.config.output_dir
-    folder = store.folder_for(output_dir, run.progress.step)
-    draft = store.draft_of(folder)
-
-    def collectively(action: Callable[[], object], acting: bool) -> None:
-        """Runs `action` on the ranks that are `acting`, waits for them, and raises any failure on every rank."""
-        problem = None
+    def after_error(self, error: Exception) -> None:
+        """Saves the last sound step if the ranks can still agree, and says in a note on `error` what came of it."""
+        run = self._run
+        if not (run.is_sound and (run.world.size == 1 or is_on_every_rank(error))):
+            with contextlib.suppress(Exception):  # The other ranks' threads may yet finish it.
+                self._wait()
+            return
         try:
-            if acting:
-                action()
-        except (OSError, CheckpointException) as error:
-            problem = _cause(error, output_dir)
-        for message in world.share(problem).values():
-            if world.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(
-                f"cannot save step {run.progress.step} to {folder}: {message}\nEarlier checkpoints are whole."
-            )
+            self._wait()
+            if self._settings.save and run.progress.step > self._saved_step:
+                self._save(in_background=False)
+                error.add_note(f"Step {run.progress.step} was saved, and the same command resumes from it.")
+        except RunError as failure:
+            error.add_note(f"Also: {failure}")
 
-    def write() -> None:
-        write_tensors(draft, state_boxes(run.modules, run.optimizer, saving=True), world.host_group)
+    def _save(self, in_background: bool, temporary: bool = False) -> None:
+        if not self._settings.save:
+            return
+        run, started = self._run, time.perf_counter()
+        self._wait()
+        self._saved_step, self._saved_at = run.progress.step, time.monotonic()
+        trained = own_boxes(run.modules, run.optimizer, trainable=True)
+        frozen = own_boxes(run.modules, run.optimizer, trainable=False) if self._must_write_frozen() else None
+        write = functools.partial(self._writer.write, self._manifest(temporary), trained, frozen, self._small_files)
+        if in_background:
+            self._staging.take_over(trained)
+            Staging(pin=False).take_over(frozen or ())
+            self._in_flight = _in_thread(write)
+        else:
+            write()
+        self._unlogged_wait_s += time.perf_counter() - started
 
-    def commit() -> None:
-        # Each rank has hashed the file that it wrote, which its own machine has cached.
-        files = {name: stored for theirs in everyone.values() for name, stored in theirs.items()}
-        files |= {path.name: StoredFile.of(path) for path in draft.iterdir() if path.name not in files}
-        store.commit(folder, _manifest(run, files))
-        if keep := run.config.checkpoint.keep_last:
-            store.prune(output_dir, keep)
+    def _wait(self) -> None:
+        """Waits for the save that is under way, and raises if it has failed."""
+        saving, self._in_flight = self._in_flight, None
+        if saving:
+            saving.result()
 
-    collectively(lambda: store.begin(folder), world.rank == 0)
-    collectively(lambda: list(draft.parent.iterdir()), True)  # Makes a network file system look again.
-    collectively(write, True)
-    everyone = world.share({path.name: StoredFile.of(path) for path in draft.glob(f"__{world.rank}_*")})
-    collectively(commit, world.rank == 0)
+    def _must_write_frozen(self) -> bool:
+        world, version = self._run.world, self._version()
+        changed = version != self._frozen_version or (world.rank == 0 and not self._writer.can_link_frozen_weights())
+        self._frozen_version = version
+        holds, due = zip(*world.share((bool(version), changed)).values(), strict=True)
+        return any(holds) and any(due)
+
+    def _version(self) -> list[int]:
+        """Returns torch's count of writes to each frozen shard. A forward step of the user's might change one."""
+        shards = (shard for shards in self._run.optimizer.shards.values() for shard in shards)
+        return [shard.main._version for shard in shards if not shard.trainable]
+
+    def _manifest(self, temporary: bool) -> Manifest:
+        run, corpus = self._run, self._run.train_loader.corpus
+        return Manifest(
+            config=run.config,
+            progress=run.progress,
+            updates=run.optimizer.updates,
+            batch_sizes=[phase for phase in run.plan.schedule.phases if phase.step <= run.progress.step],
+            recent_losses=list(run.recent_losses),
+            bad_steps_in_a_row=run.bad_steps_in_a_row,
+            data_fingerprint=corpus.fingerprint,
+            conversations=corpus.has_conversations or bool(run.config.model.encoders),
+            skipped_records=sorted(run.train_loader.skipped),
+            files={},
+            bitwise_conditions=conditions(run.config, run.world.device, run.context.dtype),
+            temporary=temporary,
+        )
 
 
-def _manifest(run: Run, files: dict[str, StoredFile]) -> Manifest:
-    return Manifest(
-        config=run.config,
-        progress=run.progress,
-        updates=run.optimizer.updates,
-        batch_sizes=[phase for phase in run.plan.schedule.phases if phase.step <= run.progress.step],
-        recent_losses=list(run.recent_losses),
-        bad_steps_in_a_row=run.bad_steps_in_a_row,
-        data_fingerprint=run.train_loader.fingerprint,
-        conversations=run.train_loader.corpus.turns(0) is not None or bool(run.config.model.encoders),
-        skipped_records=sorted(run.train_loader.skipped),
-        files=files,
-        bitwise_conditions=conditions(run.config, run.world.device, run.context.dtype),
-    )
+def _in_thread(action: Callable[[], None]) -> Future[None]:
+    """Starts `action` in a thread that, unlike an executor's, a second Ctrl-C need not wait for."""
+    outcome = Future[None]()
 
+    def run() -> None:
+        try:
+            action()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
 
-def _cause(error: BaseException, output_dir: Path) -> str:
-    if isinstance(error, CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    free = f" The disk has {shutil.disk_usage(output_dir).free / 1e6:,.0f} MB free." if output_dir.exists() else ""
-    return f"{getattr(error, 'strerror', None) or error}.{free}"
+    threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    return outcome

@@ -11,6 +11,7 @@ from mimotrain.data_collate import Sources
 from mimotrain.mimo_models import WeightSource, starting_weights
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.checkpoints.same_data import resume_data
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.state import state_boxes, weight_boxes
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
@@ -21,6 +22,7 @@ from mimotrain.pretrain.records import Progress, RunError
 from mimotrain.pretrain.runtime.forward_step import StatefulForwardStep
 from mimotrain.pretrain.runtime.optimizer import Optimizer
 from mimotrain.pretrain.runtime.rank_context import RankContext
+from mimotrain.pretrain.training.hook_errors import HookErrors
 from mimotrain.pretrain.training.run import Run
 
 
@@ -59,13 +61,7 @@ def set_up(
 
     train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
     resumed = starting_point.resumed
-    if resumed and resumed.data_fingerprint != train.fingerprint and not config.checkpoint.allow_other_data:
-        raise ConfigError(
-            f"data.train {config.data.train} does not give the samples that {config.output_dir} was trained on, so the "
-            "run has no place in it. The files or settings have changed, or this version reads them differently.\n"
-            "To go on all the same, set checkpoint.allow_other_data=true. To start anew from these weights, set "
-            f"another output_dir and checkpoint.pretrained_checkpoint={config.output_dir}."
-        )
+    data_notes = resume_data(starting_point.checkpoint, config, train) if resumed and starting_point.checkpoint else []
 
     reader = TensorReader(starting_point.checkpoint.path) if starting_point.checkpoint else None
     stored_names = reader.names if reader and "language" in starting_point.modules else None
@@ -95,6 +91,8 @@ def set_up(
         train_loader=train,
         valid_loader=valid,
         optimizer=optimizer,
+        hook_errors=HookErrors(world),
+        data_notes=tuple(data_notes),
     )
     if reader and starting_point.resumed:
         _resume(run, starting_point.resumed, reader, weights_to_read)
@@ -107,9 +105,7 @@ def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[Sh
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
     # Where the optimizer updates the model's own weights and not a copy, they are read once.
     already_listed = {box.data.untyped_storage().data_ptr() for box in weights}
-    state = state_boxes(run.modules, run.optimizer, saving=False)
+    state = state_boxes(run.modules, run.optimizer)
     reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in already_listed)])
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)
-    if manifest.data_fingerprint == run.train_loader.fingerprint:  # In other data, the ids mean other records.
-        run.train_loader.skipped.update(manifest.skipped_records)

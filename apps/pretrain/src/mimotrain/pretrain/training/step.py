@@ -28,8 +28,10 @@ class _Attempt:
         run.optimizer.zero_grad()
         reduction = Reduction(run.world.device)
         pending, norms = run.run_micro_batches(data, reduction, training=True), run.optimizer.gradient_norms(reduction)
+        check_hooks = run.hook_errors.poll(reduction)
         reduction.run()
         result = pending()
+        check_hooks()
         grad_norms = {name: norm / (result.targets or 1) for name, norm in norms().items()}
         return cls(result, grad_norms, find_problem(run, data, result, grad_norms))
 
@@ -43,6 +45,7 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
     attempt, warnings = _checked_attempt(run, data, step)
     result, grad_norm = attempt.result, math.hypot(*attempt.grad_norms.values())
     loss = result.loss_sum / result.targets if result.targets else None
+    run.is_sound = False
     if loss is not None and not attempt.problem:
         run.optimizer.update(result.targets, grad_norm)
         run.recent_losses.append(loss)
@@ -60,6 +63,7 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
     run.optimizer.advance(size)
     consumed = run.progress.consumed_samples + size
     run.progress = Progress(step, consumed, consumed * run.config.data.seq_length)
+    run.is_sound = True
     seconds = time.perf_counter() - started
     return StepRecord(
         **vars(run.progress),
@@ -93,12 +97,12 @@ def _checked_attempt(run: Run, data: StepData, step: int) -> tuple[_Attempt, lis
         if not attempt.problem:
             warnings.append(f"step {step}: {first.problem}. A rerun was sound, so the fault was transient.")
         rerun_note = " A rerun failed too, so the fault is not transient."
-    run.bad_steps_in_a_row = run.bad_steps_in_a_row + 1 if attempt.problem else 0
-    if run.bad_steps_in_a_row > settings.skip_bad_steps:
+    if attempt.problem and run.bad_steps_in_a_row >= settings.skip_bad_steps:
         raise RunError(
             f"step {step}: {attempt.problem}.{rerun_note}\nNo update was made. To pass over such steps, "
             f"set train.skip_bad_steps to more than {settings.skip_bad_steps}."
         )
+    run.bad_steps_in_a_row = run.bad_steps_in_a_row + 1 if attempt.problem else 0
     if attempt.problem:
         warnings.append(f"step {step}: {attempt.problem}.{rerun_note} It was skipped.")
     return attempt, warnings

@@ -12,7 +12,7 @@ from mimotrain.pretrain.runtime.bitwise import conditions
 from mimotrain.pretrain.training.run import Run
 
 
-def run_info(run: Run) -> RunInfo:
+def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
     """Returns what hooks are told before the first step, with the summary lines. Every rank must call this."""
     own_sizes: Counter[str] = Counter()
     for name, shards in run.optimizer.shards.items():
@@ -33,7 +33,13 @@ def run_info(run: Run) -> RunInfo:
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
-    notes = (*_numerics(run), *_pretrained(run), *_starting_point_notes(run), *_data_notes(run), *run.plan.warnings)
+    notes = (
+        *_numerics(run),
+        *_pretrained(run),
+        *_starting_point_notes(run, evaluation_is_owed),
+        *_data_notes(run),
+        *run.plan.warnings,
+    )
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
 
 
@@ -70,21 +76,17 @@ def _data_notes(run: Run) -> Iterator[str]:
     lines = data_warnings(run.train_loader.corpus, training=True)
     lines += data_warnings(run.valid_loader.corpus, training=False) if run.valid_loader else []
     yield from dict.fromkeys(lines)
-    if (resumed := run.starting_point.resumed) and resumed.data_fingerprint != run.train_loader.fingerprint:
-        yield (
-            "warning: data.train gives other samples than the run was trained on. It goes on after the first "
-            f"{run.progress.consumed_samples:,} in their order, so some may be repeated or left out."
-        )
+    yield from run.data_notes
 
 
-def _starting_point_notes(run: Run) -> Iterator[str]:
+def _starting_point_notes(run: Run, evaluation_is_owed: bool) -> Iterator[str]:
     starting_point = run.starting_point
     if not starting_point.checkpoint:
         return
     yield from starting_point.checkpoint.warnings
     if not starting_point.resumed:
         yield f"weights {', '.join(starting_point.modules)} from {starting_point.checkpoint.path}"
-    elif run.progress.step == run.plan.horizon.train_iters:
+    elif run.progress.step == run.plan.horizon.train_iters and not evaluation_is_owed:
         yield f"This run has already finished, at step {run.progress.step}. Make it longer, or set another output_dir."
     else:
         yield f"resumed after step {run.progress.step}, from {starting_point.checkpoint.path}"

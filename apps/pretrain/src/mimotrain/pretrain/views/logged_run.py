@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mimotrain.pretrain.config import ConfigError, flattened, yaml_text
+from mimotrain.pretrain.config import RESOLVED_CONFIG, ConfigError, flattened, yaml_text
 from mimotrain.pretrain.terminal import printable
 
 _DAMAGED_LINES_NAMED = 10
@@ -70,7 +70,7 @@ class LoggedRun:
             raise ConfigError(f"cannot read {path}: {error.strerror}. RUN is a run's output_dir.") from None
         if not curves:
             raise ConfigError(f"{path} has no steps yet.")
-        config = folder / "config.yaml"
+        config = folder / (RESOLVED_CONFIG if (folder / RESOLVED_CONFIG).exists() else "config.yaml")
         return cls(printable(str(folder)), flattened(yaml_text.read(config)) if config.exists() else {}, curves)
 
 

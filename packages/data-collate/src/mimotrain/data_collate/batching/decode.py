@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modalities.files import MediaItem
+from ..modalities.files import ChangedFile, MediaItem
 from ..modalities.media_encoder import MediaEncoder
 from ..modalities.registry import MODALITIES
 from ..sample import SampleSource, decode_failure
@@ -29,7 +29,7 @@ def decode_items(
 ) -> tuple[EncoderInputs, dict[int, str]]:
     """Returns each encoder's inputs for these (sample id, item) pairs, and a message for each failed sample.
 
-    A failure is never raised: the other ranks do not see it, and would wait for this one for ever.
+    A sample's failure is never raised: the other ranks do not see it, and would wait for this one for ever.
     """
     last: tuple[object, Any] = None, None
     prepared: dict[str, list[dict[str, Tensor]]] = {name: [] for name in encoders}
@@ -42,6 +42,8 @@ def decode_items(
             if last[0] != (wanted := (item.file, encoder.sampling_rate, item.header.frames and item.encoder)):
                 last = wanted, modality.decode(item, encoder, corpus.settings)
             tensors = encoder.prepare(last[1])
+        except ChangedFile:
+            raise
         except Exception as error:  # Decoders raise many types for a damaged file.
             failed.setdefault(sample_id, decode_failure(corpus, sample_id, item, error))
             # If the fault is in `prepare` and not in the file, it is raised here.

@@ -1,23 +1,25 @@
 """Loads one rank's share of each step."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ..corpus import Corpus
+from ..modalities.files import ChangedFile
 from ..sample import Sample, padding_sample
 from ..settings import DataError
 from .arrange import arrange, deal
 from .collate import MicroBatch, collate
 from .decode import EncoderInputs, decode_items, decode_media
-from .route import RoutedItem, route
+from .route import route
 from .share import Share
+from .workers import map_in_workers
 
 _WORKERS_PER_GPU = 4
 
@@ -91,6 +93,8 @@ class _StandIns:
     def sample(self, sample_id: int) -> Sample:
         try:
             return self._corpus.sample(sample_id)
+        except ChangedFile:
+            raise
         except DataError as error:
             self._failed[sample_id] = str(error)
             return padding_sample(self.pad_id, int(self._corpus.index.lengths[sample_id]))
@@ -99,19 +103,28 @@ class _StandIns:
         return self._corpus.name_of(sample_id)
 
 
+class _Round(NamedTuple):
+    """A `MediaRound` in columns, which are quick to send."""
+
+    route: tuple[list[int], list[int], list[int]]
+    own: tuple[list[int], list[int], list[int]]
+    """The lengths, sample ids and places of this rank's items."""
+    inputs: dict[str, Tensor]
+
+
 @dataclass
 class _DecodedStep:
     """One step's arrangement and decoded media, as a loader worker sends them to its rank."""
 
     sample_ids: Sequence[int]
     micro_batches: list[tuple[list[int], EncoderInputs]]
-    rounds: dict[str, list[tuple[list[RoutedItem], dict[str, Tensor]]]]
+    rounds: dict[str, list[_Round]]
     failed: dict[int, str]
 
     def pin_memory(self) -> Self:
         """Moves the media to page-locked memory. torch's loader calls a method of this name in a thread of its own."""
         own = (inputs for _, by_encoder in self.micro_batches for inputs in by_encoder.values())
-        routed = (inputs for rounds in self.rounds.values() for _, inputs in rounds)
+        routed = (each.inputs for rounds in self.rounds.values() for each in rounds)
         for inputs in (*own, *routed):
             inputs.update({key: tensor.pin_memory() for key, tensor in inputs.items()})
         return self
@@ -145,13 +158,16 @@ class _StepDecoder(Dataset[_DecodedStep]):
             step.rounds[name] = []
             index = self.corpus.index
             for items in route(arrangement, index.items[name], index.item_costs[name], encoder.replicas):
-                mine = [
-                    (item.sample_id, self.corpus.sample(item.sample_id).media_for(name)[item.number])
-                    for item in items
-                    if encoder.decodes and item.encoder_replica == encoder.replica
-                ]
-                inputs, failed = decode_items(self.corpus, mine, [name])
-                step.rounds[name].append((items, inputs[name]))
+                own = [item for item in items if item.encoder_replica == encoder.replica]
+                media = ((x.sample_id, self.corpus.sample(x.sample_id).media_for(name)[x.number]) for x in own)
+                inputs, failed = decode_items(self.corpus, media if encoder.decodes else (), [name])
+                ways = (
+                    [x.language_replica for x in items],
+                    [x.encoder_replica for x in items],
+                    [x.length for x in items],
+                )
+                columns = [x.length for x in own], [x.sample_id for x in own], [x.place for x in own]
+                step.rounds[name].append(_Round(ways, columns, inputs[name]))
                 step.failed.update(failed)
         return step
 
@@ -172,18 +188,10 @@ def load_steps(
     workers = corpus.settings.num_workers
     if workers is None:  # On a CPU they would take their time from training.
         workers = _WORKERS_PER_GPU if gpu else 0
-    if workers and (share.decode or any(encoder.decodes for encoder in share.routed.values())):
-        decoded = DataLoader(
-            decoder,
-            sampler=steps,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            pin_memory=gpu,
-            # Without a generator of its own the loader draws from torch's, and dropout differs after a resume.
-            generator=torch.Generator(),
-            worker_init_fn=_leave_process_group,
-        )
+    if not (share.decode or share.routed):  # One worker can arrange the steps, which is slow only for many replicas.
+        workers = min(workers, int(share.replicas > 1))
+    if workers:
+        decoded = map_in_workers(decoder, steps, workers, pin=gpu)
     elif gpu:
         decoded = map(_DecodedStep.pin_memory, decoded)
     index = corpus.index
@@ -192,16 +200,14 @@ def load_steps(
         batches = [collate(samples, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
         for batch in batches if gpu else ():
             _pin_rows(batch)
+        lengths = index.lengths[all_ids := np.asarray(step.sample_ids, dtype=np.int64)]
         yield StepData(
             sample_ids=step.sample_ids,
             micro_batches=batches,
-            rounds={
-                name: [_media_round(items, inputs, share.routed[name].replica) for items, inputs in rounds]
-                for name, rounds in step.rounds.items()
-            },
+            rounds={name: list(map(_media_round, rounds)) for name, rounds in step.rounds.items()},
             failed=step.failed,
-            skipped={sample_id: index.bad[sample_id] for sample_id in step.sample_ids if sample_id in index.bad},
-            real_tokens=int(index.lengths[list(step.sample_ids)].sum()),
+            skipped={sample_id: index.bad[sample_id] for sample_id in all_ids[lengths == 0].tolist()},
+            real_tokens=int(lengths.sum()),
             _corpus=corpus,
         )
 
@@ -214,21 +220,7 @@ def _pin_rows(batch: MicroBatch) -> None:
         items["positions"] = items["positions"].pin_memory()
 
 
-def _media_round(items: Sequence[RoutedItem], inputs: Mapping[str, Tensor], replica: int | None) -> MediaRound:
-    own = [item for item in items if item.encoder_replica == replica]
-    return MediaRound(
-        route=[(item.language_replica, item.encoder_replica, item.length) for item in items],
-        lengths=torch.tensor([item.length for item in own], dtype=torch.int64),
-        inputs=inputs,
-        sample_ids=torch.tensor([item.sample_id for item in own], dtype=torch.int64),
-        places=torch.tensor([item.place for item in own], dtype=torch.int64),
-    )
-
-
-def _leave_process_group(worker: int) -> None:
-    """Shields a worker from signals to its rank's process group: the rank needs it to finish the step first."""
-    os.setpgrp()
-
-
-def _unchanged[T](value: T) -> T:
-    return value
+def _media_round(routed: _Round) -> MediaRound:
+    lengths, sample_ids, places = (torch.tensor(values, dtype=torch.int64) for values in routed.own)
+    route = list(zip(*routed.route, strict=True))
+    return MediaRound(route=route, lengths=lengths, inputs=routed.inputs, sample_ids=sample_ids, places=places)

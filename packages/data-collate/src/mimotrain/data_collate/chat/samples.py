@@ -18,6 +18,10 @@ from .markers import MarkerExpander
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
 
+_CHARACTERS_ALWAYS_TOKENIZED = 1 << 17
+_SPARE_TOKENS = 1024
+"""How far from the cut in a text its tokens are taken to be those of the whole."""
+
 
 class SampleTokenizer:
     """Tokenizes for one model: its tokenizer, chat template and encoders."""
@@ -36,12 +40,28 @@ class SampleTokenizer:
         """Returns a conversation's sample, of any length, and its text. With `prompt`, an answer is opened."""
         written = self._writer.write(conversation, prompt=prompt)
         text = as_text(written.text, "its text")
-        tokens, is_target, media = self._expander.tokenize(text, written.answers, conversation.files)
+        tokens, is_target, media = self._expander.tokenize(self._start_of(text), written.answers, conversation.files)
         if not len(tokens):
             raise DataError("the chat template leaves nothing of it.")
         # Nothing follows the last token, so its label is padding.
         tokens = np.concatenate([tokens, [self.vocabulary.pad_id]], dtype=np.int32)
         return Sample(tokens, np.concatenate([is_target[1:], [False]]), media), written
+
+    def _start_of(self, text: str) -> str:
+        """Returns as much of a conversation as could fit, and more. The tokenizer takes hundreds of bytes per token."""
+        seq_length = self._settings.seq_length
+        size = _CHARACTERS_ALWAYS_TOKENIZED + 8 * seq_length
+        while size < len(text) and len(self.vocabulary.encode(text[:size])) < seq_length + _SPARE_TOKENS:
+            size *= 2
+        if size >= len(text):
+            return text
+        problem = f"it has {len(text):,} characters, far more than fit in data.seq_length, {seq_length}"
+        aliases = [self.vocabulary.aliases[MARKERS[modality]] for modality in self.modalities]
+        if any(text.rfind(alias) + len(alias) > size for alias in aliases):
+            raise DataError(f"{problem}, and media are never cut.")
+        if not self._settings.truncate:
+            raise DataError(f"{problem}. Raise that, or set data.truncate=true to cut the end off.")
+        return text[:size]
 
     def text(self, text: str) -> NDArray[np.int32]:
         """Returns the ids of a piece of a document, without BOS and EOS."""

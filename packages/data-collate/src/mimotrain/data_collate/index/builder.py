@@ -1,5 +1,6 @@
 """Reads every record once, has workers tokenize them, and writes the results to a store in order."""
 
+import hashlib
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ..chat.documents import text_pieces
 from ..chat.samples import SampleTokenizer
+from ..fingerprint import hash_vocabulary
 from ..modalities.media_encoder import MediaEncoder
 from ..modalities.registry import MODALITIES
 from ..readers.base import ReadOptions, RecordReader
@@ -31,7 +33,7 @@ from .synthetic import synthetic_samples
 from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 4
+_VERSION = 5
 _SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
 _SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters"}
 _RECORDS_PER_STRETCH = 1024
@@ -94,6 +96,10 @@ class IndexBuilder:
         self._writer, self._settings, self._encoders = writer, settings, encoders
         self._tokenizer, self._tokenizer_size = SampleTokenizer(tokenizer, encoders, settings), len(tokenizer)
         self._sections: list[dict[str, Any]] = []
+        self._vocabulary_hash = hash_vocabulary(tokenizer.get_vocab())
+        self._fingerprints: list[dict[str, Any]] = []
+        self._hashes = {"digests": hashlib.sha256(), "text": hashlib.sha256()}
+        """Of the current source's part of these columns."""
 
     def run(self, sources: SourceFiles) -> None:
         """Builds the index of these sources, and finishes the store."""
@@ -113,6 +119,7 @@ class IndexBuilder:
             if not self._tokenizer.template.mentions(name)
         ]
         bounds, notes, first_record, first_token = [0], Notes(), 0, 0
+        conversations = 0
         with _progress_bar() as progress, closing(map_in_order(build, tasks, settings.index_workers)) as results:
             bar = progress.add_task("", total=None)
             for task, count, stretch in results:
@@ -123,11 +130,21 @@ class IndexBuilder:
                     source, files = sources[task.source]
                     self._finish_source(source, files, first_record, first_token)
                     warnings += notes.warnings(str(source), settings.seq_length)
+                    conversations += notes.conversations
                     bounds.append(self._count("lengths", 4))
                     notes, first_record, first_token = Notes(), self._count("tokens.ends", 8), self._count("text", 4)
         sizes = [end - start for start, end in pairwise(bounds)]
-        pad_id = self._tokenizer.vocabulary.pad_id
-        self._writer.finish({"sections": self._sections, "sources": sizes, "warnings": warnings, "pad_id": pad_id})
+        self._writer.finish(
+            {
+                "sections": self._sections,
+                "sources": sizes,
+                "warnings": warnings,
+                "pad_id": self._tokenizer.vocabulary.pad_id,
+                "conversations": conversations,
+                "vocabulary_hash": self._vocabulary_hash,
+                "fingerprints": self._fingerprints,
+            }
+        )
 
     def _parse_options(self, source: Source) -> ParseOptions:
         settings = self._settings
@@ -147,6 +164,8 @@ class IndexBuilder:
             "first-media": self._count("media.ends", 8),
         }
         self._writer.extend(stretch.columns, shifts)
+        for column, digest in self._hashes.items():
+            digest.update(stretch.columns.data.get(column, b""))
 
     def _finish_source(self, source: Source, files: Sequence[DataFile], first_record: int, first_token: int) -> None:
         """Adds the samples that need no tokenizing, and the source's sections."""
@@ -164,7 +183,11 @@ class IndexBuilder:
             if isinstance(file.reader, MegatronReader):
                 path, size = str(Path(file.name).absolute()), self._tokenizer_size
                 section = {"kind": "tokenized", "name": file.name, "path": path, "tokenizer_size": size}
-                self._add_windows(section, TokenFile(file.name, size).check())
+                self._add_windows(section, (tokens := TokenFile(file.name, size)).check())
+                self._hashes["text"].update(tokens.digest())
+        hashes = {"records_hash": self._hashes["digests"].hexdigest(), "text_hash": self._hashes["text"].hexdigest()}
+        self._fingerprints.append({"records": records, **hashes})
+        self._hashes = {column: hashlib.sha256() for column in self._hashes}
 
     def _add_windows(self, section: dict[str, Any], tokens: int) -> None:
         """Adds the sizes of the windows that a sequence of `tokens` tokens is cut into."""

@@ -41,7 +41,8 @@ def cached_store(cache_dir: str | None, identity: object, build: Callable[[Store
 
 def _newest(folder: Path) -> Store | None:
     try:
-        return Store(max(folder.glob("built-*")))
+        store = Store(max(folder.glob("built-*")))
+        return None if store.is_damaged() else store
     except (OSError, ValueError):  # There is none, or something has deleted a part of it.
         return None
 

@@ -2,6 +2,8 @@
 
 import json
 import mmap
+import os
+import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Buffer, Mapping
@@ -43,6 +45,7 @@ class StoreWriter:
         self._files: dict[str, BinaryIO] = {}
         self.sizes = Counter[str]()
         """Each column's bytes so far."""
+        self._checksums = Counter[str]()
 
     def extend(self, columns: Columns, shifts: Mapping[str, int]) -> None:
         """Appends a stretch. `shifts` are added to the int64 columns whose values count from the stretch's start."""
@@ -52,11 +55,16 @@ class StoreWriter:
                 self._files[name] = open(self._folder / name, "wb")  # noqa: SIM115
             shifted = (np.frombuffer(data, np.int64) + shifts[name]).tobytes() if name in shifts else data
             self.sizes[name] += self._files[name].write(shifted)
+            self._checksums[name] = zlib.crc32(shifted, self._checksums[name])
 
     def finish(self, manifest: dict[str, Any]) -> None:
         """Closes the columns and writes the manifest, which makes the store complete."""
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())  # Or a crash of the machine could leave zeros behind a whole manifest.
         self.close()
-        (self._folder / _MANIFEST).write_text(json.dumps(manifest | {"sizes": self.sizes}))
+        checks = {name: [_written_at(self._folder / name), self._checksums[name]] for name in self._files}
+        (self._folder / _MANIFEST).write_text(json.dumps(manifest | {"sizes": self.sizes, "checks": checks}))
 
     def close(self) -> None:
         for file in self._files.values():
@@ -76,6 +84,13 @@ class Store:
             with open(folder / column, "rb") as file:
                 self._columns[column] = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
 
+    def is_damaged(self) -> bool:
+        """Tells whether a column has changed. Only those whose files have been touched since the build are read."""
+        return any(
+            _written_at(self.folder / name) != written and zlib.crc32(self._columns[name]) != checksum
+            for name, (written, checksum) in self.manifest["checks"].items()
+        )
+
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)
 
@@ -93,3 +108,7 @@ class Store:
 
     def json(self, name: str, number: int) -> Any:
         return json.loads(self.row(name, number).tobytes())
+
+
+def _written_at(path: Path) -> int:
+    return path.stat().st_ctime_ns  # Unlike the time of modification, no program can set it back.

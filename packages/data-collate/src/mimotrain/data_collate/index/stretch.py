@@ -1,6 +1,9 @@
 """Tokenizes a stretch of consecutive records into columns of the index. This is what a worker does."""
 
+import hashlib
+import os
 import pickle
+import zlib
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -50,6 +53,8 @@ class Stretch:
         self.columns, self.notes = Columns(), Notes()
         self._encoders = list(encoders)
         self._samples = 0
+        self.media_root = ""
+        """That of the record whose samples are being added."""
 
     def add_sample(self, name: str, sample: Sample, media_rows: dict[bytes, int], exchange: object = None) -> None:
         """Adds a sample. `media_rows` holds the media that this stretch has copied, so that none is copied twice."""
@@ -58,6 +63,7 @@ class Stretch:
         columns.add_row("flags", sample.targets.tobytes())
         media = [[item.encoder, self._stored(item.file, media_rows), *item[2:]] for item in sample.media]
         columns.add_json("details", [name, exchange, media])
+        columns.append("digests", self._digest(sample) if len(sample) else bytes(8))
         columns.append("first-media", array("q", [0]))
         columns.append("lengths", array("i", [len(sample)]))
         columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
@@ -88,6 +94,22 @@ class Stretch:
             self.columns.append(f"cost-{number}", bytes(8 * len(lengths)))
             self.columns.add_empty_rows(f"items-{number}", len(lengths))
             self.columns.add_empty_rows(f"costs-{number}", len(lengths))
+
+    def _digest(self, sample: Sample) -> bytes:
+        names = repr([self._name(item.file) for item in sample.media]).encode()
+        return hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes() + names, digest_size=8).digest()
+
+    def _name(self, file: MediaFile) -> object:
+        """Returns what tells a file from the others, and stays the same if the data is moved."""
+        if file.frames:
+            return [self._name(frame) for frame in file.frames]
+        if isinstance(file.content, bytes | memoryview):
+            name = str(zlib.crc32(file.content))
+        elif file.content is None and file.path.startswith(root := os.path.join(self.media_root, "")):
+            name = file.path.removeprefix(root)
+        else:
+            name = os.path.basename(file.path)
+        return name, *(file.time_range or ())
 
     def _stored(self, file: MediaFile, rows: dict[bytes, int]) -> list[object]:
         frames = [self._stored(frame, rows) for frame in file.frames]
@@ -136,6 +158,7 @@ class StretchBuilder:
         if raw.media_root not in self._finders:
             self._finders[raw.media_root] = MediaFinder(raw.media_root)
         finder, pad_id = self._finders[raw.media_root], self._tokenizer.vocabulary.pad_id
+        self._stretch.media_root = raw.media_root
         record_id = raw.value.get("id") if isinstance(raw.value, dict) else None
         name = raw.name + ("" if record_id in (None, "") else f" (id {record_id!r:.80})")
         try:

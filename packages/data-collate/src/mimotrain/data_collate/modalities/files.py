@@ -1,12 +1,21 @@
 """Says where a media item's bytes are: in a file of their own, inside a shard, or in the record itself."""
 
 import io
+import os
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..settings import DataError
 from .media_encoder import MediaSize, ModalityName
+
+
+class ChangedFile(DataError):
+    """A file that the index points into has been written again. Unlike a bad record, it cannot be skipped."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has changed since it was indexed. Start again, which indexes it anew."
 
 
 class Span(NamedTuple):
@@ -15,6 +24,8 @@ class Span(NamedTuple):
     file: str
     offset: int
     size: int
+    modified_ns: int
+    """The file's time of modification when the range was found."""
 
 
 class TimeRange(NamedTuple):
@@ -40,6 +51,8 @@ class MediaFile(NamedTuple):
         """Returns the path or a stream of the bytes, either of which a decoder takes."""
         if isinstance(self.content, Span):
             with open(self.content.file, "rb") as shard:
+                if os.fstat(shard.fileno()).st_mtime_ns != self.content.modified_ns:
+                    raise ChangedFile(self.content.file)
                 shard.seek(self.content.offset)
                 return io.BytesIO(shard.read(self.content.size))
         return self.path if self.content is None else io.BytesIO(self.content)

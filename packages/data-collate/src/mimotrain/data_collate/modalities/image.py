@@ -15,6 +15,8 @@ from .media_encoder import MediaEncoder, MediaSize
 
 # Not every format that Pillow knows: for some it hands the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO")
+_MAX_ASPECT_RATIO = 500
+"""Processors scale the shorter side up, so a thin file of a few bytes could take gigabytes."""
 _BLANK_SIDE = 32
 _PNG_TAIL_BYTES = 1 << 17
 
@@ -89,7 +91,19 @@ def _open(source: str | io.BytesIO, max_pixels: int) -> ImageFile.ImageFile:
     if file.width * file.height > max_pixels:
         file.close()
         raise DataError(f"it has {file.width} x {file.height} pixels, {limit}.")
+    try:
+        check_aspect_ratio(*file.size)
+    except DataError:
+        file.close()
+        raise
     return file
+
+
+def check_aspect_ratio(width: int, height: int) -> None:
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+        raise DataError(
+            f"it has {width} x {height} pixels, and one side may be at most {_MAX_ASPECT_RATIO} times the other."
+        )
 
 
 def read_image(source: str | io.BytesIO, max_pixels: int) -> Image.Image:

@@ -12,7 +12,7 @@ from PIL import Image
 from ..settings import DataError, DataSettings
 from .base import CHANGED, Modality
 from .files import MediaFile, MediaItem
-from .image import measure_image, read_image
+from .image import check_aspect_ratio, measure_image, read_image
 from .media_encoder import MediaEncoder, MediaSize
 
 # Not every format that FFmpeg knows: a playlist would make it open other files and addresses.
@@ -103,6 +103,7 @@ def _measure(video: MediaFile) -> MediaSize:
             fps = float(stream.average_rate or stream.guessed_rate or 0)
             if not width * height:
                 raise DataError("its pictures have no size.")
+            check_aspect_ratio(width, height)
     except DataError as error:
         raise DataError(f"video {video.path} cannot be read: {error}") from error
     return MediaSize(height, width, 0, count, fps)

@@ -1,19 +1,24 @@
 """Reads Megatron's .bin/.idx pairs in place, through megatron-core."""
 
 import bisect
+import functools
+import hashlib
 import struct
 import warnings
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..modalities.files import ChangedFile
 from ..settings import DataError
 from .base import Reader
 
 _TOKENS_CHECKED_AT_START = 1 << 16
+_STRETCHES_HASHED, _STRETCH_TOKENS = 64, 1024
+_MOST_OPEN = 64
+"""Pairs that a process keeps open. Each holds several file descriptors."""
 
 
 class MegatronReader(Reader):
@@ -31,6 +36,7 @@ class TokenFile:
 
     def __init__(self, idx_path: str, tokenizer_size: int) -> None:
         self._path, self._tokenizer_size = Path(idx_path), tokenizer_size
+        self._stamp = _stamp(self._path)
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return TokenFile, (str(self._path), self._tokenizer_size)
@@ -57,17 +63,38 @@ class TokenFile:
             self[0 : min(count, _TOKENS_CHECKED_AT_START)]
         return count
 
-    def _read(self, start: int, count: int) -> NDArray:
-        index = self._dataset.index
-        return self._dataset.bin_reader.read(index.dtype, count, start * int(index.dtype_size))
+    def digest(self) -> bytes:
+        """Returns a hash of the documents' lengths, and of evenly spaced stretches of their tokens."""
+        lengths = self._dataset.sequence_lengths
+        digest, count = hashlib.sha256(lengths.tobytes()), int(lengths.sum(dtype=np.int64))
+        for start in range(0, count, max(_STRETCH_TOKENS, count // _STRETCHES_HASHED)):
+            digest.update(self._read(start, min(_STRETCH_TOKENS, count - start)).astype(np.int32).tobytes())
+        return digest.digest()
 
-    @cached_property
+    def _read(self, start: int, count: int) -> NDArray:
+        dataset = self._dataset
+        # A copy, because the pair may be closed while the tokens are in use.
+        return dataset.bin_reader.read(dataset.index.dtype, count, start * int(dataset.index.dtype_size)).copy()
+
+    @property
     def _dataset(self) -> Any:
-        if not self._path.with_suffix(".bin").is_file():
-            raise DataError(f"{self._path} has no {self._path.stem}.bin beside it.")
-        with warnings.catch_warnings(action="ignore"):  # About absent kernels, which reading does not need.
-            from megatron.core.datasets.indexed_dataset import IndexedDataset
-        try:
-            return IndexedDataset(str(self._path.with_suffix("")))
-        except (AssertionError, OSError, ValueError, struct.error) as error:
-            raise DataError(f"{self._path} cannot be read as a Megatron index: {error}") from error
+        if _stamp(self._path) != self._stamp:
+            raise ChangedFile(str(self._path.with_suffix(".bin")))
+        return _open(self._path.absolute(), self._stamp)
+
+
+def _stamp(idx_path: Path) -> tuple[int, ...]:
+    files = (path.stat() for path in (idx_path, idx_path.with_suffix(".bin")) if path.is_file())
+    return tuple(value for file in files for value in (file.st_size, file.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=_MOST_OPEN)
+def _open(idx_path: Path, stamp: tuple[int, ...]) -> Any:
+    if not idx_path.with_suffix(".bin").is_file():
+        raise DataError(f"{idx_path} has no {idx_path.stem}.bin beside it.")
+    with warnings.catch_warnings(action="ignore"):  # About absent kernels, which reading does not need.
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+    try:
+        return IndexedDataset(str(idx_path.with_suffix("")))
+    except (AssertionError, OSError, ValueError, struct.error) as error:
+        raise DataError(f"{idx_path} cannot be read as a Megatron index: {error}") from error

@@ -84,7 +84,7 @@ def _record(archive: Any, members: Iterator[tarfile.TarInfo], path: Path, limit:
     for member in members:
         extension = _key_and_extension(member.name)[1]
         if modality := modality_of(member.name):
-            span = Span(str(path.absolute()), member.offset_data, member.size)
+            span = Span(str(path.absolute()), member.offset_data, member.size, path.stat().st_mtime_ns)
             content = archive.extractfile(member).read() if compressed else span
             media.setdefault(modality, []).append(MediaFile(f"{path}/{member.name}", content))
         elif extension.rpartition(".")[2] in _TEXT:

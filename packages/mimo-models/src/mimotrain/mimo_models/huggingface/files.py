@@ -56,3 +56,9 @@ def read_config(source: str) -> Any:
 def _unreadable(source: str, error: BaseException) -> ModelError:
     cause = " ".join(str(error).strip().split("\n")[:3]).strip()[:400]
     return ModelError(f"from_pretrained {source} cannot be read, as a folder or from the hub: {cause}")
+
+
+def config_files(source: str) -> list[Path]:
+    """Returns a model's files that describe it and its processors. A copy of them serves where no weights are read."""
+    kinds = ("", "generation_", "processor_", "preprocessor_", "video_preprocessor_")
+    return [path for kind in kinds if (path := find_file(source, f"{kind}config.json"))]

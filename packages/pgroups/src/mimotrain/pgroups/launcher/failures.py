@@ -1,8 +1,10 @@
 """Makes a failed job end with one cause, however many ranks fail."""
 
+import contextlib
 import json
 import os
 import re
+import signal
 import sys
 import time
 import traceback
@@ -13,6 +15,9 @@ FOLDER_VARIABLE = "MIMOTRAIN_FAILURE_DIR"
 """Set by `launch_ranks`: ranks leave their failures there, and it shows one after all of them have stopped."""
 
 _LOST_PEER = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited")
+_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout")
+_SILENCE_S = 2
+"""Ten beats of a rank's watchdog."""
 
 
 @dataclass(frozen=True, order=True)
@@ -24,6 +29,9 @@ class Failure:
     time: float
     status: int
     text: str
+    rank: int = 0
+    timed_out: bool = False
+    """This rank gave up waiting for another, and cannot tell which."""
 
 
 def report_failure(
@@ -35,7 +43,11 @@ def report_failure(
     under torchrun only one on each machine shows it.
     """
     lost_peer = message is None and bool(_LOST_PEER.search(str(error)))
-    failure = Failure(lost_peer, time.time(), status, _traceback_text(error) if message is None else message)
+    timed_out = message is None and bool(_TIMED_OUT.search(str(error)))
+    if timed_out and (stopped := _wake_stopped_ranks()):
+        message, timed_out = f"error: rank {', '.join(stopped)} hangs: its process has been stopped or frozen.", False
+    text = _traceback_text(error) if message is None else message
+    failure = Failure(lost_peer, time.time(), status, text, int(os.environ.get("RANK", 0)), timed_out)
     if folder := os.environ.get(FOLDER_VARIABLE):
         # Renamed into place, because the launcher may stop this rank at any moment.
         draft = Path(folder, f"{os.getpid()}.tmp")
@@ -57,6 +69,22 @@ def torchrun_folder() -> Path | None:
     """Returns the folder that this machine's ranks share for torchrun's current attempt, or None without torchrun."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     return Path(error_file).parent.parent if error_file else None
+
+
+def shared_folder() -> Path | None:
+    """Returns a folder that this machine's ranks share: that of `launch_ranks`, or torchrun's for this attempt."""
+    return Path(folder) if (folder := os.environ.get(FOLDER_VARIABLE)) else torchrun_folder()
+
+
+def _wake_stopped_ranks() -> list[str]:
+    """Returns this machine's ranks whose watchdogs have fallen silent, and lets them go on, so that they can end."""
+    stopped = []
+    for path in folder.glob("*.pid") if (folder := shared_folder()) else ():
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _SILENCE_S:
+                os.kill(int(path.stem), signal.SIGCONT)
+                stopped.append(path.read_text())
+    return sorted(stopped)
 
 
 def _traceback_text(error: Exception) -> str:

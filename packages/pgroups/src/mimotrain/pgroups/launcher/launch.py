@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from .failures import FOLDER_VARIABLE, Failure, read_failures
-from .stop_signals import STOP_FILE_VARIABLE, STOPPING_NOTICE
+from .stop_signals import STOP_FILE_VARIABLE, STOPPING_NOTICE, stop_signal_numbers
+from .watchdog import WATCHDOG_SIGNAL
 
 LOOPBACK = "127.0.0.1"
 
@@ -27,7 +29,7 @@ LOOPBACK = "127.0.0.1"
 def launch_ranks(module: str, arguments: Sequence[str], nproc: int) -> int:
     """Runs `python -m MODULE ARGUMENTS` on `nproc` ranks over loopback, and returns the job's exit status.
 
-    If ranks fail, one cause is printed. SIGTERM and Ctrl-C reach the ranks through their `StopSignals`.
+    If ranks fail, one cause is printed. Stop signals reach the ranks through their `StopSignals`.
     """
     with (
         tempfile.TemporaryDirectory(prefix="mimotrain-") as scratch,
@@ -52,7 +54,7 @@ def launch_ranks(module: str, arguments: Sequence[str], nproc: int) -> int:
                 partial(elastic_launch(config, sys.executable), "-u", "-P", "-m", module, *arguments)
             )
         except ChildFailedError as error:
-            cause = _root_cause(error, Path(scratch))
+            cause = _root_cause(error, Path(scratch), nproc)
             print(cause.text, file=sys.stderr)
             return cause.status
     return 0
@@ -78,7 +80,7 @@ def _wait_forwarding_signals(job: Callable[[], object]) -> None:
             os.write(2, STOPPING_NOTICE)
         request.write_text(signal.Signals(number).name)
 
-    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    handlers = {number: signal.signal(number, ask_to_stop) for number in stop_signal_numbers()}
     try:
         threading.Thread(target=run, daemon=True).start()
         outcome.result()
@@ -115,15 +117,18 @@ def _rank_environment(nproc: int, scratch: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _root_cause(error: ChildFailedError, folder: Path) -> Failure:
+def _root_cause(error: ChildFailedError, folder: Path, nproc: int) -> Failure:
     """Returns the failure that most likely ended the job, from the ranks' reports and exit codes."""
-    first = min(read_failures(folder), default=None)
+    first = min(failures := read_failures(folder), default=None)
+    if first and first.timed_out and (silent := sorted(set(range(nproc)) - {each.rank for each in failures})):
+        cause = f"error: rank {first.rank} gave up waiting. No word came from rank {', '.join(map(str, silent))}."
+        return replace(first, text=f"{first.text}\n{cause}")
     if first and not first.lost_peer:
         return first
     # A rank that is killed leaves no report. The signals that end the survivors count last.
     rank, process = min(
         error.failures.items(),
-        key=lambda item: (-item[1].exitcode in (signal.SIGTERM, signal.SIGUSR1), item[1].exitcode == 1),
+        key=lambda item: (-item[1].exitcode in (signal.SIGTERM, WATCHDOG_SIGNAL), item[1].exitcode == 1),
     )
     if first and process.exitcode == 1:
         return first

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop, so that ranks can finish their step and save."""
+"""Turns Ctrl-C, SIGTERM and their like into a request to stop, so that ranks can finish their step and save."""
 
 import os
 import signal
@@ -12,8 +12,14 @@ STOP_FILE_VARIABLE = "MIMOTRAIN_STOP_FILE"
 STOPPING_NOTICE = b"\nSaving and stopping after this step. Press Ctrl-C again to stop at once.\n"
 
 
+def stop_signal_numbers() -> list[signal.Signals]:
+    """Returns the signals that ask for a stop. One that is ignored, as under nohup, or handled already, is left so."""
+    others = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+    return [signal.SIGTERM, signal.SIGINT, *(each for each in others if signal.getsignal(each) == signal.SIG_DFL)]
+
+
 class StopSignals:
-    """A context manager that notes SIGTERM and Ctrl-C instead of ending the rank. A second Ctrl-C ends it at once."""
+    """A context manager that notes a stop signal instead of ending the rank. A second Ctrl-C ends it at once."""
 
     def __init__(self) -> None:
         self._signal: str | None = None
@@ -21,8 +27,7 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            numbers = (signal.SIGTERM, signal.SIGINT)
-            self._previous_handlers = {number: signal.signal(number, self._handle) for number in numbers}
+            self._previous_handlers = {number: signal.signal(number, self._handle) for number in stop_signal_numbers()}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,5 +1,6 @@
 """Ends a rank whose job is over, even if it is stuck in a collective."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -9,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from .failures import FOLDER_VARIABLE, torchrun_folder
+from .failures import shared_folder
 
+WATCHDOG_SIGNAL = signal.SIGVTALRM
+"""It ends a process, and neither schedulers nor libraries use it."""
 _GRACE_S = 2
 """Time for a rank that fails by itself to report why."""
 
@@ -36,25 +39,21 @@ def _start_watchdog() -> None:
 
     The launcher cannot: its SIGTERM only asks a rank to stop after the step, and if it is killed it sends nothing.
     """
-    if (folder := _shared_folder()) and folder.is_dir():
+    if (folder := shared_folder()) and folder.is_dir():
         threading.Thread(target=_watch, args=(folder, os.getppid()), daemon=True).start()
 
 
-def _shared_folder() -> Path | None:
-    """Returns a folder that this machine's ranks share: that of `launch_ranks`, or torchrun's for this attempt."""
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        return Path(folder)
-    return torchrun_folder()
-
-
 def _watch(folder: Path, launcher: int) -> None:
-    (folder / f"{os.getpid()}.pid").touch()
+    heartbeat = folder / f"{os.getpid()}.pid"
+    heartbeat.write_text(os.environ.get("RANK", "0"))
     while os.getppid() == launcher and folder.exists():
         if any(_has_failed(path) for path in folder.glob("*.pid")):
             time.sleep(_GRACE_S)
             break
+        with contextlib.suppress(FileNotFoundError):  # This rank has finished.
+            os.utime(heartbeat)
         time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGUSR1)
+    os.kill(os.getpid(), WATCHDOG_SIGNAL)
 
 
 def _has_failed(pid_file: Path) -> bool:
@@ -67,5 +66,5 @@ def _has_failed(pid_file: Path) -> bool:
 
 def _mark_finished() -> None:
     """Tells the other ranks that this one has finished, not failed."""
-    if folder := _shared_folder():
+    if folder := shared_folder():
         (folder / f"{os.getpid()}.pid").unlink(missing_ok=True)

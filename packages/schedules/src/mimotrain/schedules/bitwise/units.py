@@ -71,7 +71,7 @@ def _aligned(part: Tensor) -> Tensor:
 
 
 class _OwnBackward(torch.autograd.Function):
-    """Stands for a graph from `inner`, a detached copy of `outer`, to an output, and runs that graph's backward pass."""
+    """Stands for a graph from `inner`, a detached copy of `outer`, to an output, and runs its backward pass."""
 
     @staticmethod
     def forward(ctx: Any, outer: Tensor, graph: tuple[Tensor, Tensor]) -> Tensor:

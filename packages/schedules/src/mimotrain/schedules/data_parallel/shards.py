@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from ..protocols import MegatronFSDPChunk, WrappedChunk
@@ -30,6 +31,9 @@ class Shard:
     trainable: bool
     primary: bool
     """Of all the ranks with a copy of these elements, this is the one that counts them."""
+    replica: tuple[int, int] | None = None
+    """This rank's index among the data-parallel ranks with these elements, and their number. None if the elements are
+    counted on another tensor-parallel rank or pipeline stage."""
 
     @property
     def weight(self) -> Tensor:
@@ -52,9 +56,10 @@ def shards_of(module: ParallelModule, optimizer: MegatronOptimizer | None = None
         for name, parameter in _parameters(module, chunk):
             facts = module.facts[index][name]
             if located := _locate(module, optimizer, parameter, facts):
-                main, start, first_copy = located
-                primary = first_copy and not facts.copy
-                shards.append(Shard(index, name, facts.shape, start, main, parameter.requires_grad, primary))
+                main, start, copies = located
+                replica = None if facts.copy else (copies.rank(), copies.size()) if copies else (0, 1)
+                primary = replica is not None and replica[0] == 0
+                shards.append(Shard(index, name, facts.shape, start, main, parameter.requires_grad, primary, replica))
     return [shard for shard in shards if len(shard.weight)]
 
 
@@ -66,20 +71,19 @@ def _parameters(module: ParallelModule, chunk: WrappedChunk) -> Iterator[tuple[s
 
 def _locate(
     module: ParallelModule, optimizer: Any, parameter: Any, facts: ParameterInfo
-) -> tuple[Tensor, int, bool] | None:
-    """Returns the tensor with this rank's elements, where they start, and whether this is their first replica."""
+) -> tuple[Tensor, int, ProcessGroup | None] | None:
+    """Returns the tensor with this rank's elements, where they start, and any group that has copies of them."""
     groups = module.groups
     if module.wrapper == "megatron_fsdp":
-        return parameter, parameter.megatron_fsdp_slice.start, True
+        return parameter, parameter.megatron_fsdp_slice.start, None
     if module.wrapper == "torch_fsdp2":
         rows = math.ceil(facts.shape[0] / groups.dp_cp.size())
-        return getattr(parameter, "main_param", parameter), groups.dp_cp.rank() * rows * facts.shape[1:].numel(), True
+        return getattr(parameter, "main_param", parameter), groups.dp_cp.rank() * rows * facts.shape[1:].numel(), None
     if module.wrapper == "distributed_optimizer" and parameter.requires_grad:
         for part in optimizer.chained_optimizers:
             if not part.is_stub_optimizer and parameter in part.model_param_group_index_map:
                 group, index = part.model_param_group_index_map[parameter]
                 start = part._get_model_param_range_map(parameter)["param"].start
-                return part.param_groups[group]["params"][index], start, groups.inter_dist_opt.rank() == 0
+                return part.param_groups[group]["params"][index], start, groups.inter_dist_opt
         return None
-    replicas = groups.expt_dp if facts.expert else groups.dp_cp
-    return getattr(parameter, "main_param", parameter), 0, replicas.rank() == 0
+    return getattr(parameter, "main_param", parameter), 0, groups.expt_dp if facts.expert else groups.dp_cp

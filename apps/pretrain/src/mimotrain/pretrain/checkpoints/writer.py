@@ -1,0 +1,131 @@
+"""Writes a checkpoint with all ranks, whole or not at all."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
+from torch.distributed.checkpoint import CheckpointException
+
+from mimotrain.pgroups import World
+from mimotrain.pretrain.checkpoints import store
+from mimotrain.pretrain.checkpoints.manifest import Manifest, StoredFile
+from mimotrain.pretrain.checkpoints.tensors import include_subfolder, write_tensors
+from mimotrain.pretrain.records import RunError
+
+_FROZEN = "frozen"
+
+
+class CheckpointWriter:
+    """Writes one run's checkpoints, from any one thread at a time. What has not changed is linked from the last."""
+
+    def __init__(self, world: World, resumed: store.Checkpoint | None) -> None:
+        """Every rank must call this."""
+        # A group of its own, because training uses the others meanwhile.
+        group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=world.timeout))
+        self._world, self._last = dataclasses.replace(world, host_group=group), resumed
+
+    def can_link_frozen_weights(self) -> bool:
+        """Tells whether the last checkpoint still has them. Rank 0's answer is the one that counts."""
+        files = self._last_frozen_files()
+        return bool(files) and all(path.is_file() and path.stat().st_size == size for path, size in files.items())
+
+    def write(
+        self,
+        manifest: Manifest,
+        trained: Sequence[ShardedTensor],
+        frozen: Sequence[ShardedTensor] | None,
+        small_files: Mapping[str, bytes | memoryview],
+    ) -> None:
+        """Writes a checkpoint, and only then prunes older ones. A failure is raised on every rank.
+
+        `frozen` is None on every rank if the frozen weights are those of the last checkpoint, or if there are none.
+        The manifest's files are filled in here.
+        """
+        world, output_dir = self._world, manifest.config.output_dir
+        folder = store.folder_for(output_dir, manifest.progress.step)
+        draft, files = store.draft_of(folder), dict[str, StoredFile]()
+
+        def collectively(action: Callable[[], object], acting: bool = True) -> None:
+            """Runs `action` on the ranks that are `acting`, and waits for them."""
+            problem = None
+            try:
+                if acting:
+                    action()
+            except (OSError, CheckpointException) as error:
+                problem = _cause(error, output_dir)
+            for message in world.share(problem).values():
+                if world.rank == 0:
+                    shutil.rmtree(draft, ignore_errors=True)
+                step = manifest.progress.step
+                raise RunError(f"cannot save step {step} to {folder}: {message}\nEarlier checkpoints are whole.")
+
+        def write() -> None:
+            if frozen is not None:
+                write_tensors(draft / _FROZEN, frozen, world.host_group)
+            write_tensors(draft, trained, world.host_group)
+            # Each rank hashes what it wrote, which its own machine has cached.
+            files.update(_hashed(draft, [*draft.rglob(f"__{world.rank}_*")]))
+
+        def commit() -> None:
+            if frozen is None and self._last:
+                names = [name for name in self._last.manifest.files if name.startswith(f"{_FROZEN}/")]
+                files.update({name: self._link(name, draft) for name in names})
+            if (draft / _FROZEN).exists():
+                include_subfolder(draft, _FROZEN)
+            files.update({name: self._put(name, content, draft) for name, content in small_files.items()})
+            others = [path for path in draft.rglob("*") if path.is_file() and str(path.relative_to(draft)) not in files]
+            whole = manifest.model_copy(update={"files": files | _hashed(draft, others)})
+            store.commit(folder, whole)
+            self._last = store.Checkpoint(folder, whole, {})
+            store.prune(output_dir, manifest.config.checkpoint.keep_last)
+
+        collectively(lambda: store.begin(folder), world.rank == 0)
+        collectively(lambda: list(draft.parent.iterdir()))  # Makes a network file system look again.
+        collectively(write)
+        for theirs in world.share(dict(files)).values():
+            files.update(theirs)
+        collectively(commit, world.rank == 0)
+
+    def _last_frozen_files(self) -> dict[Path, int]:
+        if not (last := self._last):
+            return {}
+        return {last.path / name: file.size for name, file in last.manifest.files.items() if name.startswith(_FROZEN)}
+
+    def _link(self, name: str, draft: Path) -> StoredFile:
+        assert self._last
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(self._last.path / name, draft / name)
+        except OSError:  # Not every file system has hard links.
+            shutil.copyfile(self._last.path / name, draft / name)
+        return self._last.manifest.files[name]
+
+    def _put(self, name: str, content: bytes | memoryview, draft: Path) -> StoredFile:
+        stored, last = StoredFile.of_content(content), self._last
+        if (
+            last
+            and (last.path / name).is_file()
+            and last.manifest.files.get(name) == stored == StoredFile.of(last.path / name)
+        ):
+            return self._link(name, draft)
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes(content)
+        return stored
+
+
+def _hashed(folder: Path, paths: Sequence[Path]) -> dict[str, StoredFile]:
+    return {str(path.relative_to(folder)): StoredFile.of(path) for path in paths}
+
+
+def _cause(error: BaseException, output_dir: Path) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    free = f" The disk has {shutil.disk_usage(output_dir).free / 1e6:,.0f} MB free." if output_dir.exists() else ""
+    return f"{getattr(error, 'strerror', None) or error}.{free}"
