@@ -13,6 +13,7 @@ from mimotrain.pretrain.config import Plan
 from mimotrain.pretrain.planning.hardware import GPUS, gpu_named
 from mimotrain.pretrain.planning.job import Job, Layout
 from mimotrain.pretrain.planning.memory import fullest_rank
+from mimotrain.pretrain.planning.samples import Samples
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +45,17 @@ def bytes_held(config):
             "model.language.share_embeddings_and_output_weights=false model.encoders.audio.projector.type=linear",
         ),
         ({"ep": 2, "dp": 2}, "model.language.num_experts=4"),
+        ({"dp": 2}, "parallel.data_parallel=ddp model.language.lora.rank=4"),
     ],
 )
 def test_counted_bytes_are_what_ranks_hold(job, sizes, overrides):
     config = configured(job, f"{parallel(' '.join(f'{axis}={n}' for axis, n in sizes.items()) + ' zero')} {overrides}")
     ranks = run_ranks(bytes_held, 2, config)
     description = ModelDescription.of(config.model, tokenizer_size=ranks[0][1], seq_length=128)
-    ones = dict.fromkeys(("tp", "cp", "ep", "pp", "vpp", "dp", "micro_batch_size"), 1)
-    layout = Layout(**ones | sizes, order="tp-cp-ep-dp-pp", recompute=False, encoders={})
-    parameters, gradients, optimizer, _ = fullest_rank(Job(config, description, GPUS["h100"], 2, 8, 8, 128), layout)
+    layout = Layout.of(config, Plan.of(config, 2).rank_map)
+    parameters, gradients, optimizer, _ = fullest_rank(
+        Job(config, description, GPUS["h100"], 2, 8, 8, Samples.assumed(config)), layout
+    )
     assert [parameters, gradients] == ranks[0][0][:2]
     # Buffers are padded before they are split, so replicas' shares differ a little.
     replicas = ranks[: sizes.get("dp", 1)]
@@ -67,7 +70,19 @@ def suggested(capsys, *arguments):
 @pytest.mark.parametrize("nproc", [8, 64, 1024])
 def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
     given = ["parallel.encoders.image={placement: separate, dp: 5}", "batch.global_batch_size=1024"]
-    found = suggested(capsys, "llava-stage2", *given, "--nproc", nproc, "--gpu", "a100-40gb")
+    found = suggested(
+        capsys,
+        "llava-stage2",
+        *given,
+        "--nproc",
+        nproc,
+        "--gpu",
+        "a100-40gb",
+        "--sample-tokens",
+        2048,
+        "--media-per-sample",
+        1,
+    )
     assert len(found) == 5
     # The rule of thumb: 6 FLOPs for each parameter and token. Good runs reach a third to a half of an A100's peak.
     at_peak_s = 6 * 6.74e9 * 1024 * 2048 / (nproc * 312e12)
@@ -83,7 +98,9 @@ def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
             # A pipeline of p stages and v chunks idles for (p - 1) / v of a micro-batch's time in each step.
             micro_batches, idle = 1024 / (layout["dp"] * layout["micro_batch_size"]), (layout["pp"] - 1) / layout["vpp"]
             assert each["bubble"] == pytest.approx(idle / (micro_batches + idle))
-        assert layout["tp"] * layout["pp"] > 1  # 7B parameters and their gradients take 40 GB.
+        assert (
+            layout["tp"] * layout["pp"] > 1 or "fsdp" in layout["data_parallel"]
+        )  # 7B parameters and their gradients take 40 GB.
 
 
 def test_a_suggestion_trains_to_the_same_result(capsys, job):
@@ -92,7 +109,7 @@ def test_a_suggestion_trains_to_the_same_result(capsys, job):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [("--suggest --memory-gb 8", "the leanest needs"), ("--gpu h100", "without --suggest")],
+    [("--suggest --memory-gb 8", "the leanest needs"), ("--sample-tokens 99999", "more than data.seq_length")],
 )
 def test_refusals_name_their_cause(capsys, arguments, cause):
     assert main(["plan", "llava-stage2", "--nproc", "2", *arguments.split()]) == 2
@@ -128,3 +145,45 @@ def test_devices_are_known_by_whole_words_of_their_names(name, key):
 )
 def test_three_ranks_are_put_to_use(capsys, job, overrides, wanted):
     assert any(wanted in each["overrides"] for each in suggested(capsys, job, *overrides.split(), "--nproc", 3))
+
+
+def advice(capsys, *arguments):
+    assert main(["plan", *map(str, arguments), "--json"]) == 0
+    printed = capsys.readouterr()
+    return json.loads(printed.out), printed.err
+
+
+def test_the_user_s_own_layout_is_estimated_and_warned_of(capsys):
+    arguments = "llava-stage2", "parallel={}", "batch.micro_batch_size=1", "--nproc", 8
+    plain, warning = advice(capsys, *arguments)
+    split, silence = advice(capsys, *arguments, "parallel.data_parallel=torch_fsdp2")
+    assert "will not fit in 80 GB" in warning and not silence
+    # Weights in bf16; gradients, master weights and two moments in fp32.
+    assert (
+        sum(plain["estimate"]["bytes_per_rank"].values())
+        > 18 * 6.7e9
+        > 4 * sum(split["estimate"]["bytes_per_rank"].values())
+    )
+
+
+def test_lengths_and_media_come_from_the_data_or_from_flags(capsys, tmp_path):
+    job = make_job(tmp_path, [0, 3])
+    assumed = advice(capsys, job, "--suggest")[0]["assumed"]
+    assert (assumed["units"], assumed["origin"]) == ({"image": pytest.approx(1.5)}, "data.train")
+    assert assumed["tokens"] == round(train(job, "train.train_iters=1").steps[0].real_tokens / 8)
+    (tmp_path / "train.json").unlink()
+    assert "the data cannot be read" in advice(capsys, job, "--suggest")[0]["assumed"]["origin"]
+    large = "llava-stage2", "--suggest", "--nproc", 16, "--sample-tokens", 2048, "--media-per-sample"
+    none, many = (advice(capsys, *large, count)[0] for count in (0, 16))
+    assert many["suggestions"][0]["step_s"] > 1.05 * none["suggestions"][0]["step_s"]
+
+
+def test_baselines_and_fsdp_are_shown_and_an_idle_encoder_gets_few_ranks(capsys):
+    encoder = "model.encoders.image={type: clip, num_layers: 2, hidden_size: 800, num_attention_heads: 25}"
+    flags = "--suggest", "--nproc", 32, "--gpu", "a100-40gb", "--sample-tokens", 2048, "--media-per-sample", 1
+    found = advice(capsys, "llava-stage2", encoder, "batch.global_batch_size=384", *flags)[0]
+    plain, homogeneous = found["baselines"].values()
+    assert (plain["layout"]["dp"], plain["fits"]) == (32, False) and not homogeneous["layout"]["encoders"]
+    layouts = [each["layout"] for each in found["suggestions"]]
+    assert any("fsdp" in layout["data_parallel"] for layout in layouts)
+    assert all(layout["tp"] * layout["cp"] * layout["pp"] * layout["dp"] > 28 for layout in layouts)

@@ -167,3 +167,17 @@ def test_schedules_that_do_not_fit_are_refused(load):
         horizon(load("optimizer.lr_warmup_iters=10", "optimizer.lr_decay_iters=10"))
     with pytest.raises(ConfigError, match=r"optimizer\.lr_wsd_decay_iters 101"):
         horizon(load("optimizer.lr_decay_style=WSD", "optimizer.lr_wsd_decay_iters=101"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.type=sgd", "has no choice of optimizer: it is AdamW.$"),
+        ("model.language.lora.dropout=0.1", "has plain LoRA alone"),
+        ("train.num_train_epochs=2", "Here it is train.train_epochs.$"),
+        ("train.type=sft", "The keys here are train_iters"),
+    ],
+)
+def test_what_other_trainers_have_is_answered_without_an_unrelated_key(override, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config("digits", [override])

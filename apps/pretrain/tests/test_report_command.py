@@ -30,6 +30,28 @@ def test_runs_are_overlaid_and_their_text_stays_text(tmp_path, capsys):
     assert "#0072b2" in charts["Loss"] and "#d55e00" in charts["Loss"] and "<td>1.2500" in page
 
 
+def test_layouts_deviation_named_losses_hashes_and_examples_are_shown(tmp_path):
+    for name, ranks, last in (("a", 1, 2.0), ("b", 4, 2.002)):
+        write_run(tmp_path / name, [], ranks)
+        lines = [{"step": 1, "loss": 3}, {"step": 2, "loss": last, "loss/charts": 1, "weights_hash": f"{name}1"}]
+        lines = [json.dumps(line | {"ranks": ranks, "samples_per_s": 10}) for line in lines]
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(lines))
+        example = {
+            "record": "r",
+            "prompt": "Q",
+            "expected": "A cat",
+            "answer": "<The",
+            "whole": False,
+            "picture": "AA==",
+        }
+        (tmp_path / name / "held-out-examples.json").write_text(json.dumps({"examples": [example]}))
+    assert main(["report", str(tmp_path / "a"), str(tmp_path / "b"), "-o", str(tmp_path / "page.html")]) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "<td>4<td>language tp 4<td>2<td>2.0020<td><td><td>10.0<td>2.5<td>1.0e-03 at step 2<td><code>b1" in page
+    assert "Loss: charts" in page and page.count("base64,AA==") == 1
+    assert page.count("&lt;The</b> <span>(only up to its first mistake)") == 2
+
+
 @pytest.mark.parametrize(("arguments", "cause"), [([], "output_dir"), (["-o", "metrics.jsonl"], ".html")])
 def test_mistakes_are_named(tmp_path, capsys, arguments, cause):
     assert main(["report", str(tmp_path), *arguments]) == 2

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+EXAMPLES_FILE = "held-out-examples.json"
+"""Holds the latest evaluation's examples, in a run's folder."""
+
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that its message gives in full. Every rank raises it."""
@@ -69,12 +72,16 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Example:
-    """A held-out sample, and the model's answer as far as its first mistake."""
+    """A held-out sample, and the model's answer."""
 
     record: str
     prompt: str
     expected: str
     answer: str
+    whole: bool = True
+    """False if the answer goes only as far as its first mistake."""
+    picture: bytes | None = field(default=None, repr=False)
+    """The sample's first image, as a small PNG."""
 
 
 @dataclass(frozen=True)

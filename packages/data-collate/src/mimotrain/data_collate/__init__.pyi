@@ -2,9 +2,11 @@ from .bad_records import problem_of as problem_of
 from .bad_records import survey as survey
 from .batching.collate import MicroBatch as MicroBatch
 from .batching.collate import ModalityInput as ModalityInput
+from .batching.decode import thumbnail as thumbnail
 from .batching.loader import MediaRound as MediaRound
 from .batching.loader import StepData as StepData
 from .batching.loader import load_steps as load_steps
+from .batching.prompts import answer_prompts as answer_prompts
 from .batching.prompts import end_of_turn_ids as end_of_turn_ids
 from .batching.prompts import prompt_batch as prompt_batch
 from .batching.share import EncoderShare as EncoderShare
@@ -17,6 +19,7 @@ from .modalities.media_encoder import ItemLayout as ItemLayout
 from .modalities.media_encoder import MediaEncoder as MediaEncoder
 from .modalities.media_encoder import MediaSize as MediaSize
 from .sample_order import sample_ids as sample_ids
+from .settings import BYTE_TOKENIZER_SIZE as BYTE_TOKENIZER_SIZE
 from .settings import DataError as DataError
 from .settings import DataSettings as DataSettings
 from .settings import Source as Source

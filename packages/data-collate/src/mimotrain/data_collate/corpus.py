@@ -86,6 +86,10 @@ class Corpus:
         section, number = self._locate(sample_id)
         return section.name_of(number)
 
+    def source_of(self, sample_id: int) -> Source:
+        """Returns the source that a sample comes from."""
+        return self.sources[bisect.bisect_right(self.sources, sample_id, key=lambda each: each[1].stop)][0]
+
     def turns(self, sample_id: int) -> tuple[str, str] | None:
         """Returns a conversation's first prompt and first answer; None for plain text or a bad record."""
         section, number = self._locate(sample_id)

@@ -17,6 +17,9 @@ from pydantic import (
 type Columns = dict[Literal["image", "audio", "video", "text", "messages", "prompt", "completion"], str]
 type Format = Literal["json", "jsonl", "csv", "tsv", "parquet", "webdataset", "coco", "pairs", "megatron", "text"]
 
+BYTE_TOKENIZER_SIZE = 263
+"""The tokens of the built-in tokenizer, for those who need not load it."""
+
 RESERVED_TEMPLATE_NAMES = frozenset(
     {"messages", "conversations", "tools", "chat_template"}
     | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
@@ -76,6 +79,9 @@ class Source(_Settings):
 
     weight: Annotated[float, Field(gt=0)] | None = None
     """This source's share of the samples, relative to the other weights."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w .+-]*$")] | None = None
+    """Logs the source's own loss, as `loss/NAME` or `valid_loss/NAME`. Sources with the same name share one."""
 
     preprocess: str | None = None
     """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, which takes a record and returns one, or None to leave it out."""

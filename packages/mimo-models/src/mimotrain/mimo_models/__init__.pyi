@@ -1,3 +1,4 @@
+from .adapter_export import write_adapter as write_adapter
 from .build import build_module as build_module
 from .build import starting_weights as starting_weights
 from .description import ModelDescription as ModelDescription

@@ -13,6 +13,7 @@ from .modules.language import LanguageModel
 from .modules.megatron_encoder import MegatronEncoder
 from .modules.replicated_encoder import ReplicatedEncoder
 from .modules.specs import BuildOptions
+from .parameters.adapters import add_adapters
 from .parameters.constructed import constructed_weights
 from .parameters.filling import WeightSource, fill
 from .parameters.initial import initial_weights
@@ -50,6 +51,8 @@ def build_module(
         chunks = [kind(description, name, groups, options)]
     for chunk in chunks:
         chunk.pieces = pieces_of(chunk, name)
+        if isinstance(chunk, LanguageModel) and chunk.settings.lora:
+            add_adapters(chunk)
         for parameter in chunk.parameters():  # Buffers, such as rotary frequencies, keep their precision.
             parameter.data = parameter.data.to(options.dtype)
         for module in chunk.modules():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 
 from .description import ModelDescription
 from .errors import ModelError
+from .families.base.lora import LORA_A, LORA_B, is_adapter
 from .families.base.whole import WholeFamily
 from .huggingface import saved_folder
 from .huggingface.files import find_file
@@ -38,24 +39,51 @@ class Export:
 
     def write(self, folder: Path) -> list[str]:
         """Writes the folder, and returns notes for the user: which class loads what, and what had to change."""
-        notes = self._write(folder)
+        notes = self.merged()._write(folder)
         saved_folder.follow_umask(folder)
         language = self.description.settings.language
         untrained = language.family.weight_map.untrained if language.from_pretrained else {}
         lacking = [f"It lacks the weights {keys} ({use}), which are not trained." for keys, use in untrained.items()]
         return notes + lacking
 
+    def without_adapters(self) -> Self:
+        return replace(self, names=[name for name in self.names if not is_adapter(name)])
+
+    def merged(self) -> Self:
+        """Returns the model with each of LoRA's adapters added into its layer's weight."""
+        lora, names = self.description.settings.language.lora, set(self.names)
+
+        def read(name: str) -> Tensor:
+            layer = name.removesuffix(".weight")
+            if not lora or layer + LORA_A not in names:
+                return self.read(name)
+            return self.read(name).addmm(self.read(layer + LORA_B), self.read(layer + LORA_A), alpha=lora.scale)
+
+        return replace(self.without_adapters(), read=read)
+
     def _write(self, folder: Path) -> list[str]:
-        language, encoders = self.description.settings.language, self.description.settings.encoders
+        encoders = self.description.settings.encoders
         if not encoders:
             return self._write_language(folder)
-        (name, encoder), *others = encoders.items()
-        for whole in WholeFamily.registry.values() if language.family.exports and not others else ():
-            if whole.holds(language, encoder, self.tokenizer):
-                return self._write_whole(whole, name, folder)
+        if whole := self._whole_family():
+            return self._write_whole(whole, next(iter(encoders)), folder)
         notes = ["transformers has no class for this model as a whole, so each module has a folder of its own."]
         notes += self._write_language(folder / "language")
         return notes + [note for name in encoders for note in self._write_encoder(name, folder / name)]
+
+    def write_processor(self, folder: Path) -> None:
+        """Writes the processor of a whole model, or else the tokenizer."""
+        processor = self.tokenizer
+        if whole := self._whole_family():
+            [encoder] = self.description.settings.encoders.values()
+            text = self._text_config(whole.own_text_config)
+            processor = whole.export_parts(text, encoder, self.tokenizer, Preprocessor(encoder)).processor
+        processor.save_pretrained(folder)
+
+    def _whole_family(self) -> type[WholeFamily] | None:
+        language, encoders = self.description.settings.language, list(self.description.settings.encoders.values())
+        wholes = WholeFamily.registry.values() if language.family.exports and len(encoders) == 1 else ()
+        return next((whole for whole in wholes if whole.holds(language, encoders[0], self.tokenizer)), None)
 
     def _write_language(self, folder: Path) -> list[str]:
         family = self.description.settings.language.family

@@ -45,6 +45,8 @@ def pretrained_modules(checkpoint: Checkpoint, config: Config) -> list[str]:
     prefixes += ["model.language.", "tokenizer"] if "language" in names else ["model.language.hidden_size"]
     changed = _differences(theirs, config)
     changed = {key: values for key, values in changed.items() if "processor." not in key}  # They shape no weight.
+    if not theirs.model.language.lora:  # New adapters start beside its weights.
+        changed = {key: values for key, values in changed.items() if not key.startswith("model.language.lora")}
     free = (*_FREE_IN_MODEL, "frozen", "init_method_std", "pad_to_square")
     if fixed := [key for key in changed if key.startswith(tuple(prefixes)) and not key.endswith(free)]:
         raise ConfigError(f"checkpoint.pretrained_checkpoint {checkpoint.path} does not fit {_listed(changed, fixed)}.")

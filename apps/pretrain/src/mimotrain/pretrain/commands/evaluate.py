@@ -1,38 +1,82 @@
-"""Evaluate a run's newest checkpoint on data.valid, and print one line of JSON."""
+"""Evaluate a run's newest checkpoint, or a config's model before training, on data.valid. Prints one line of JSON."""
 
 import argparse
+import itertools
 import json
 import os
+import sys
+from pathlib import Path
 
 from mimotrain import pgroups
-from mimotrain.pretrain.commands.arguments import add_nproc, add_overrides, rank_count
+from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.commands.arguments import add_nproc, add_overrides, positive, rank_count
 from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
-from mimotrain.pretrain.config import ConfigError, module_shapes
+from mimotrain.pretrain.config import Config, ConfigError, load_config, module_shapes, recipe_names
+
+_NEW_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_argument(parser)
+    add_run_argument(parser, also="; or a config or recipe, for the model that it starts from")
     add_overrides(parser)
     add_nproc(parser)
+    parser.add_argument("--generate", action="store_true", help="also generate every answer, and score those")
+    parser.add_argument("--max-new-tokens", metavar="N", type=positive, help=f"for --generate (default: {_NEW_TOKENS})")
+    parser.add_argument(
+        "--predictions",
+        metavar="FILE",
+        type=Path,
+        help="a new file for --generate (default: predictions.jsonl, numbered if need be)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint, config = open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision|numerics")
+    checkpoint, config = _open(args)
     if not config.data.valid:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
-    pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
+    rank_map = pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
+    path = _predictions_file(args, config, rank_map)
     if args.nproc and args.nproc > 1:
-        return pgroups.launch_ranks(
-            "mimotrain.pretrain",
-            ["eval", str(checkpoint.path), *args.overrides, *["--trust-code"] * args.trust_code],
-            args.nproc,
-        )
+        flags = ["--trust-code"] * args.trust_code
+        if path:
+            flags += ["--generate", f"--predictions={path}", f"--max-new-tokens={args.max_new_tokens or _NEW_TOKENS}"]
+        arguments = ["eval", str(checkpoint.path if checkpoint else args.run), *args.overrides, *flags]
+        return pgroups.launch_ranks("mimotrain.pretrain", arguments, args.nproc)
 
     from mimotrain.pretrain.hooks.lines import evaluation_line
-    from mimotrain.pretrain.inference.evaluate import evaluate_checkpoint
+    from mimotrain.pretrain.inference.evaluate import evaluate_model
+    from mimotrain.pretrain.inference.predictions import scores, write_predictions
 
-    record = evaluate_checkpoint(checkpoint, config)
+    record, predictions = evaluate_model(checkpoint, config, (args.max_new_tokens or _NEW_TOKENS) if path else None)
     if os.environ.get("RANK", "0") == "0":
-        skipped = {"skipped_records": len(record.bad_records)} if record.bad_records else {}
-        print(json.dumps(evaluation_line(record) | skipped))
+        line = evaluation_line(record) | ({"skipped_records": len(record.bad_records)} if record.bad_records else {})
+        if path:
+            write_predictions(predictions, path)
+            line |= scores(predictions) | {"predictions": str(path)}
+            if cut := sum(not each["whole"] for each in predictions):
+                print(f"warning: {cut:,} answer(s) were cut at --max-new-tokens or data.seq_length.", file=sys.stderr)
+        print(json.dumps(line))
     return 0
+
+
+def _open(args: argparse.Namespace) -> tuple[Checkpoint | None, Config]:
+    """Returns RUN's checkpoint, if it is not a config, and the config without the layout that it was trained in."""
+    if args.run.is_file() or (str(args.run) in recipe_names() and not args.run.is_dir()):
+        return None, load_config(str(args.run), ["parallel=null", *args.overrides])
+    return open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision|numerics")
+
+
+def _predictions_file(args: argparse.Namespace, config: Config, rank_map: pgroups.RankMap) -> Path | None:
+    """Returns where `--generate` writes. Raises now for whatever would stop it after the work."""
+    if not args.generate:
+        if args.predictions or args.max_new_tokens:
+            raise ConfigError("--predictions and --max-new-tokens do nothing without --generate.")
+        return None
+    grid = rank_map.grids["language"]
+    if grid.dp < rank_map.world_size or grid.ep > 1 or config.parallel.encoders or config.parallel.uses_fsdp:
+        raise ConfigError("--generate needs the whole model on every rank. Remove the overrides of `parallel`.")
+    names = (Path(f"predictions{f'-{number}' * (number > 1)}.jsonl") for number in itertools.count(1))
+    path: Path = args.predictions or next(name for name in names if not name.exists())
+    if path.exists() or not path.parent.is_dir():
+        raise ConfigError(f"--predictions {path} must be a new file, in a folder that exists.")
+    return path

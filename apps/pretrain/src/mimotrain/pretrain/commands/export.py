@@ -15,10 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a folder that is new or empty")
     add_overrides(parser)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA's adapters for peft, and do not merge them")
 
 
 def run(args: argparse.Namespace) -> int:
     checkpoint, config = open_checkpoint(args, r"data\.seq_length")
+    if args.adapter and not config.model.language.lora:
+        raise ConfigError(f"--adapter needs a run with model.language.lora, and {args.run} has none.")
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
     if args.folder.resolve() == Path.cwd():
@@ -28,6 +31,6 @@ def run(args: argparse.Namespace) -> int:
 
     from mimotrain.pretrain.inference.export import export
 
-    notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype))
+    notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype), args.adapter)
     print(*map(printable, [f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes]), sep="\n")
     return 0

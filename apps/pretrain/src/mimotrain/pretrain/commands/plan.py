@@ -1,22 +1,31 @@
-"""Show the rank map and the schedules of a config, or suggest layouts for it, without starting anything."""
+"""Show a config's rank map, schedules, memory and time, or suggest layouts for it, without starting anything."""
 
 import argparse
 import dataclasses
 import json
 import math
 import sys
+from typing import TYPE_CHECKING
 
-from mimotrain.mimo_models import ModelDescription
+from mimotrain.batchsize import BatchSchedule
+from mimotrain.data_collate import BYTE_TOKENIZER_SIZE, DataError
+from mimotrain.mimo_models import ModelDescription, ModelError
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, at_most, positive
-from mimotrain.pretrain.config import Config, ConfigError, Plan, load_config, overridden
+from mimotrain.pretrain.config import Config, ConfigError, Horizon, load_config
 from mimotrain.pretrain.config.limits import MOST_RANKS
 from mimotrain.pretrain.planning.hardware import GPUS, Gpu
-from mimotrain.pretrain.planning.job import Job
-from mimotrain.pretrain.planning.search import suggest
+from mimotrain.pretrain.planning.job import Job, Layout
+from mimotrain.pretrain.planning.samples import Samples
+from mimotrain.pretrain.planning.search import Estimate, suggest
+from mimotrain.pretrain.terminal import printable
 from mimotrain.pretrain.views import suggestions
 from mimotrain.pretrain.views.plan import as_json, print_plan
 
+if TYPE_CHECKING:
+    from mimotrain.data_collate import Corpus
+
+_USUAL_VOCABULARY = 128_000
 _FIGURES = {
     "memory_gb": "a GPU's memory",
     "tflops": "its peak rate",
@@ -35,53 +44,104 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--resume", action="store_true", help="plan from the newest checkpoint in output_dir")
     mode.add_argument("--suggest", action="store_true", help="list the fastest layouts that fit in memory")
-    group = parser.add_argument_group("for --suggest, where --ranks-per-node defaults to 8")
+    group = parser.add_argument_group("for the estimates, where --ranks-per-node defaults to 8")
     group.add_argument("--gpu", type=str.lower, choices=GPUS, help="stands for the next four (default: h100)")
     for name, meaning in _FIGURES.items():
         group.add_argument(_flag(name), metavar="X", type=_amount, help=meaning)
-    group.add_argument("--sample-tokens", metavar="N", type=positive, help="a mean length (default: data.seq_length)")
+    group.add_argument("--sample-tokens", metavar="N", type=positive, help="a sample's mean length")
+    group.add_argument(
+        "--media-per-sample", metavar="X", type=_count, help="its mean images, tiles or windows for each encoder"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     config.model.check_pretrained(download=False)
+    corpus, samples = _read_data(config, args)
+    job = _job(config, args, samples, len(corpus) if corpus else None)
     if args.suggest:
-        job = _job(config, args)
         if args.json:
-            print(json.dumps(suggestions.as_json(suggest(job))))
+            print(json.dumps(suggestions.advice_as_json(job, suggest(job))))
         else:
-            suggestions.print_suggestions(job, suggest(job))
+            suggestions.print_advice(job, suggest(job))
         return 0
-    for name in ("gpu", *_FIGURES, "sample_tokens"):
-        if getattr(args, name):
-            raise ConfigError(f"{_flag(name)} does nothing without --suggest.")
-    plan = (StartingPoint.of(config) if args.resume else StartingPoint()).plan(config, args.nproc)
-    for warning in plan.warnings:
-        print(warning, file=sys.stderr)
+    start = StartingPoint.of(config) if args.resume else StartingPoint()
+    plan = start.plan(config, args.nproc, len(corpus) if corpus else None)
+    estimate = Estimate.of(job, Layout.of(config, plan.rank_map))
     if args.json:
-        print(json.dumps(as_json(plan, args.ranks_per_node)))
+        more = {"estimate": suggestions.estimate_as_json(estimate), "assumed": dataclasses.asdict(samples)}
+        print(json.dumps(as_json(plan, args.ranks_per_node) | more))
     else:
         print_plan(config, plan, args.ranks_per_node)
+        print()
+        suggestions.print_assumptions(job)
+        suggestions.print_estimate(job, "This layout:", estimate)
+    for warning in plan.warnings:
+        print(warning, file=sys.stderr)
+    if not estimate.fits:
+        need = suggestions.bytes_shown(sum(estimate.memory))
+        print(
+            f"warning: a rank needs about {need}, which will not fit in {job.gpu.memory_gb:g} GB. Try --suggest.",
+            file=sys.stderr,
+        )
     return 0
 
 
-def _job(config: Config, args: argparse.Namespace) -> Job:
-    """Returns the work and the machines that `--suggest` searches layouts for."""
-    length, vocab_size = config.data.seq_length, config.model.language.vocab_size
-    if (args.sample_tokens or 0) > length:
-        raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {length}.")
+def _read_data(config: Config, args: argparse.Namespace) -> tuple["Corpus | None", Samples]:
+    """Opens the training data if epochs or suggestions need it. Returns it, and the mean sample after the flags."""
+    if (args.sample_tokens or 0) > config.data.seq_length:
+        raise ConfigError(
+            f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {config.data.seq_length}."
+        )
+    if args.media_per_sample and not config.model.encoders:
+        raise ConfigError("--media-per-sample does nothing, because the model has no encoder.")
+    corpus, samples = None, Samples.assumed(config)
+    flags_say_all = args.sample_tokens and (args.media_per_sample is not None or not config.model.encoders)
+    if config.train.train_epochs or (args.suggest and not flags_say_all):
+        from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
+        from mimotrain.pretrain.data.loader import open_source
+
+        try:
+            tokenizer = tokenizer_of(config)
+            corpus = open_source(config.data.train, config, tokenizer, media_encoders(config, tokenizer))
+            samples = Samples.measured(config, corpus)
+        except (DataError, ModelError) as error:
+            if config.train.train_epochs:
+                raise DataError(f"train.train_epochs needs the size of the data: {error}") from error
+            cause = str(error).partition("\n")[0].rstrip(".")
+            samples = Samples.assumed(config, f"{samples.origin}, because the data cannot be read: {cause}")
+    given = [flag for flag in ("sample_tokens", "media_per_sample") if getattr(args, flag) is not None]
+    tokens, media = args.sample_tokens or samples.tokens, args.media_per_sample
+    origin = " and ".join(map(_flag, given)) + ("" if flags_say_all else f", and otherwise {samples.origin}")
+    return corpus, dataclasses.replace(
+        samples,
+        tokens=tokens,
+        longest=max(tokens, samples.longest),
+        units=samples.units if media is None else dict.fromkeys(samples.units, media),
+        origin=origin if given else samples.origin,
+    )
+
+
+def _job(config: Config, args: argparse.Namespace, samples: Samples, epoch_samples: int | None) -> Job:
+    """Returns the work and the machines that layouts are estimated for."""
+    vocab_size = config.model.language.vocab_size or (BYTE_TOKENIZER_SIZE if config.tokenizer == "bytes" else None)
     if not vocab_size:
         from mimotrain.pretrain.data.inputs import tokenizer_of
 
-        vocab_size = len(tokenizer_of(config))
-    description = ModelDescription.of(
-        config.model, tokenizer_size=vocab_size, seq_length=length, own_output_layer=False
-    )
+        try:
+            vocab_size = len(tokenizer_of(config))
+        except DataError as error:  # A plan is also made far from the files.
+            vocab_size = _USUAL_VOCABULARY
+            print(printable(f"warning: taking {vocab_size:,} tokens for the vocabulary, as {error}"), file=sys.stderr)
+    description = ModelDescription(config.model, vocab_size, config.data.seq_length)
     given = {name: getattr(args, name) for name in _FIGURES if getattr(args, name)}
     gpu: Gpu = dataclasses.replace(GPUS[args.gpu or "h100"], **given)
-    alone = Plan.of(overridden(config, ["parallel=null", "batch.micro_batch_size=1"]), 1)
-    batch = max(phase.global_batch_size for phase in alone.schedule.phases if phase.step <= alone.horizon.train_iters)
-    return Job(config, description, gpu, args.nproc, args.ranks_per_node or 8, batch, args.sample_tokens or length)
+    schedule = BatchSchedule(
+        config.batch.model_copy(update={"micro_batch_size": 1}), seq_length=config.data.seq_length, data_parallel_size=1
+    )
+    steps = Horizon.of(config, schedule, epoch_samples).train_iters
+    batch = max(phase.global_batch_size for phase in schedule.phases if phase.step <= steps)
+    return Job(config, description, gpu, args.nproc, args.ranks_per_node or 8, batch, samples)
 
 
 def _flag(name: str) -> str:
@@ -95,3 +155,7 @@ def _amount(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _count(text: str) -> float:
+    return 0.0 if text.strip("0.") == "" and "0" in text else _amount(text)

@@ -12,8 +12,8 @@ from mimotrain.pretrain.config import Config, ConfigError, differences, overridd
 from mimotrain.pretrain.terminal import printable
 
 
-def add_run_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run's output_dir, or one of its checkpoints")
+def add_run_argument(parser: argparse.ArgumentParser, also: str = "") -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help=f"a run's output_dir, or one of its checkpoints{also}")
     parser.add_argument(
         "--trust-code", action="store_true", help="run the encoder and projector classes that the checkpoint names"
     )

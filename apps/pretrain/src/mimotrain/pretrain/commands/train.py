@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    StartingPoint.of(config).plan(config, rank_count(args))
+    StartingPoint.of(config).rank_map(config, rank_count(args))
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.

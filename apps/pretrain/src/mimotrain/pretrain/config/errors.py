@@ -6,6 +6,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from mimotrain.pretrain.config.lacking import other_trainers_hint
 from mimotrain.pretrain.config.megatron_names import KEPT, megatron_hint
 
 type Key = tuple[str, ...]
@@ -72,7 +73,11 @@ def _suggest_sibling(key: Key, known: list[Key]) -> str:
 
 def _unknown(key: Key, known: list[Key]) -> str:
     name = key[-1]
-    if elsewhere := [".".join(other) for other in known if other[-1] == name]:
+    if hint := other_trainers_hint(key):
+        return f"{'.'.join(key)} is not a setting.{hint}"
+    # Such words mean something else in every section.
+    unrelated = name in ("type", "name", "path", "mode", "format", "options", "count", "size", "weight")
+    if elsewhere := [".".join(other) for other in known if other[-1] == name and (other[0] == key[0] or not unrelated)]:
         hint = f" Did you mean {' or '.join(elsewhere)}?"
         if name not in KEPT:
             hint += megatron_hint(name)

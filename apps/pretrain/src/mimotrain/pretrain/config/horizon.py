@@ -1,6 +1,8 @@
 """The lengths of a run and of its learning-rate schedule, in samples."""
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Self
 
 from mimotrain.batchsize import BatchSchedule
@@ -23,16 +25,23 @@ class Horizon:
     """WSD's final stretch, which ends at `decay_samples`. None for other styles."""
 
     @classmethod
-    def of(cls, config: Config, schedule: BatchSchedule) -> Self:
+    def of(cls, config: Config, schedule: BatchSchedule, epoch_samples: int | None = None) -> Self:
         """Converts the config's lengths to samples. Raises if the learning-rate schedule's parts do not fit."""
         optimizer = config.optimizer
-        train_iters = schedule.steps_to(_samples(config.train.length("train"), schedule))
+        if epochs := config.train.train_epochs:
+            if not epoch_samples:
+                raise ValueError("a length in epochs needs epoch_samples")
+            train_iters = schedule.steps_to(_share_of(epoch_samples, epochs))
+        else:
+            train_iters = schedule.steps_to(_samples(config.train.length("train"), schedule))
         train_samples = schedule.samples_after(train_iters)
         if train_samples > MOST_SAMPLES:
             raise ConfigError(
                 f"the run would take {train_samples:.3g} samples, and may take at most {MOST_SAMPLES:.3g}."
             )
         warmup = _samples(optimizer.length("lr_warmup"), schedule)
+        if optimizer.lr_warmup_fraction:
+            warmup = schedule.samples_after(_share_of(train_iters, optimizer.lr_warmup_fraction))
 
         if length := optimizer.length("lr_decay"):
             decay = _samples(length, schedule)
@@ -61,6 +70,11 @@ class Horizon:
                     f"{schedule.steps_to(decay):,} steps ({decay:,} samples).\nLower it, or train for longer."
                 )
         return cls(train_iters, train_samples, warmup, decay, wsd)
+
+
+def _share_of(count: int, share: float) -> int:
+    """Rounds up, and takes the share as it was written: in floating point, 0.07 of 100 is above 7."""
+    return math.ceil(count * Fraction(str(share)))
 
 
 def _samples(length: tuple[str, int] | None, schedule: BatchSchedule) -> int:

@@ -14,11 +14,11 @@ _SAME_NAME = {
     "train.": "train_iters train_samples eval_interval log_interval exit_interval exit_duration_in_mins",
     "optimizer.": """lr min_lr lr_decay_style lr_decay_iters lr_decay_samples lr_warmup_iters lr_warmup_samples
         lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples weight_decay clip_grad adam_beta1 adam_beta2
-        adam_eps""",
+        adam_eps lr_warmup_fraction""",
     "parallel.": """use_tp_pp_dp_mapping overlap_grad_reduce num_distributed_optimizer_instances create_all_gather_group
         overlap_param_gather recompute_granularity distributed_timeout_minutes""",
     "parallel.language.": "sequence_parallel",
-    "checkpoint.": "save_interval pretrained_checkpoint",
+    "checkpoint.": "save_interval pretrained_checkpoint async_save",
 }
 
 RENAMED = {
@@ -35,6 +35,7 @@ RENAMED = {
     "use_torch_fsdp2": "parallel.data_parallel=torch_fsdp2",
     "use_megatron_fsdp": "parallel.data_parallel=megatron_fsdp",
     "recompute_activations": "parallel.recompute_granularity=selective",
+    "deterministic_mode": "numerics=bitwise",
     "bf16": "precision=bf16",
     "fp16": "precision=bf16, as there is no fp16",
     "swiglu": "model.language.architecture, all of which use SwiGLU",
@@ -57,7 +58,6 @@ RENAMED = {
     "eval_iters": "data.valid, all of which is evaluated",
     "data_cache_path": "data.cache_dir",
     "mock_data": "data.train={synthetic: {}}",
-    "lr_warmup_fraction": "optimizer.lr_warmup_iters, which counts steps",
     "save": "output_dir",
     "load": "output_dir, from which a run resumes by itself",
     "tensorboard_dir": "output_dir",

@@ -31,6 +31,8 @@ class OptimizerSettings(Section):
     """The warm-up in samples."""
     lr_warmup_tokens: Count | None = None
     """The warm-up in tokens."""
+    lr_warmup_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The warm-up as a share of the run's steps, rounded up."""
     lr_decay_iters: PositiveCount | None = None
     """The step at which the decay ends, counted from the start of the run. Default: the last."""
     lr_decay_samples: PositiveCount | None = None
@@ -77,6 +79,8 @@ class OptimizerSettings(Section):
     def _check_schedule(self) -> Self:
         for stem in ("lr_warmup", "lr_decay", "lr_wsd_decay"):
             self.length(stem)
+        if self.lr_warmup_fraction is not None and (length := self.length("lr_warmup")):
+            raise ValueError(f"lr_warmup_{length[0]} and lr_warmup_fraction give the same length: keep one")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower min_lr")
         if self.lr_decay_style == "WSD" and self.length("lr_wsd_decay") is None:

@@ -13,12 +13,15 @@ from mimotrain.pretrain.config.megatron_names import megatron_hint
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.section import in_any_unit
 
-ALTERNATIVES = tuple(
-    in_any_unit(stem) for stem in ("train.train", "optimizer.lr_warmup", "optimizer.lr_decay", "optimizer.lr_wsd_decay")
+ALTERNATIVES = (
+    (*in_any_unit("train.train"), "train.train_epochs"),
+    (*in_any_unit("optimizer.lr_warmup"), "optimizer.lr_warmup_fraction"),
+    in_any_unit("optimizer.lr_decay"),
+    in_any_unit("optimizer.lr_wsd_decay"),
 )
 
 _CHOSEN_BY_THE_USER = {"frozen", "projector", "hidden_dropout", "attention_dropout", "pad_to_square", "feature_layer"}
-_CHOSEN_BY_THE_USER |= {"processor", "video_processor"}
+_CHOSEN_BY_THE_USER |= {"processor", "video_processor", "lora"}
 _FROM_THE_MODEL = {*LanguageSettings.model_fields, *EncoderSettings.model_fields} - _CHOSEN_BY_THE_USER
 
 
@@ -72,6 +75,8 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, Any]) -> Iterator[str]:
                 yield from (f"{section}.{name}" for name in _FROM_THE_MODEL)
         if name == "frozen" and str(overrides[key]).lower() == "true":
             yield from (f"{module}.hidden_dropout", f"{module}.attention_dropout")
+    if any(key.startswith("model.language.lora") and value is not None for key, value in overrides.items()):
+        yield "model.language.frozen"
     if style := overrides.get("optimizer.lr_decay_style"):
         yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
     # A recipe's held-out part says nothing about a model trained on other data.

@@ -21,12 +21,25 @@ class Plan:
 
     @classmethod
     def of(
-        cls, config: Config, world_size: int, consumed: int = 0, history: Sequence[tuple[int, int, int]] = ()
+        cls,
+        config: Config,
+        world_size: int,
+        consumed: int = 0,
+        history: Sequence[tuple[int, int, int]] = (),
+        epoch_samples: int | None = None,
     ) -> Self:
         """Returns the plan for `world_size` ranks, for a run that has `consumed` samples in the phases of `history`.
 
-        Raises if the layout is impossible, or cannot share the batches that are still to come.
+        A length in epochs needs `epoch_samples`, the size of the training data.
         """
+        rank_map, schedule = cls.layout(config, world_size, consumed, history)
+        return cls(rank_map, schedule, Horizon.of(config, schedule, epoch_samples))
+
+    @staticmethod
+    def layout(
+        config: Config, world_size: int, consumed: int = 0, history: Sequence[tuple[int, int, int]] = ()
+    ) -> tuple[RankMap, BatchSchedule]:
+        """Returns the parts that need no data. Raises if the layout is impossible, or cannot share the coming batches."""
 
         def schedule_for(dp: int) -> BatchSchedule:
             schedule = BatchSchedule(
@@ -51,7 +64,7 @@ class Plan:
             schedule = schedule_for(rank_map.grids["language"].dp)
         except BatchSizeError as error:
             raise BatchSizeError(f"{error}\n{rank_map.way_out(suits)}".strip()) from None
-        return cls(rank_map, schedule, Horizon.of(config, schedule))
+        return rank_map, schedule
 
     @property
     def warnings(self) -> list[str]:

@@ -30,11 +30,13 @@ class TrainSettings(Section):
     """How long to train, and how often to report."""
 
     train_iters: PositiveCount | None = None
-    """Length of the run in steps. Give exactly one of train_iters, train_samples and train_tokens."""
+    """Length of the run in steps. Give exactly one of train_iters, train_samples, train_tokens and train_epochs."""
     train_samples: PositiveCount | None = None
     """Length of the run in samples, rounded up to a whole step."""
     train_tokens: PositiveCount | None = None
     """Length of the run in tokens, counted as samples x data.seq_length and rounded up to a whole step."""
+    train_epochs: PositiveFloat | None = None
+    """Length of the run as a multiple of the samples in data.train, rounded up to a whole step."""
     eval_interval: PositiveCount | None = None
     """Steps between evaluations of data.valid. The final step is always evaluated."""
     log_interval: PositiveCount = 1
@@ -52,8 +54,10 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.length("train") is None:
-            raise ValueError("give the run's length as train_iters, train_samples or train_tokens")
+        if not ((length := self.length("train")) or self.train_epochs):
+            raise ValueError("give the run's length as train_iters, train_samples, train_tokens or train_epochs")
+        if length and self.train_epochs:
+            raise ValueError(f"train_{length[0]} and train_epochs give the same length: keep one")
         return self
 
 

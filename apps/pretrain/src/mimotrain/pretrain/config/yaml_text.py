@@ -5,7 +5,6 @@ the text that was written, and the type of its field decides what it means.
 """
 
 import codecs
-import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,8 @@ def _check_size(text: str, where: str, keys: Collection[str]) -> None:
     """Refuses what would take long to load, in a pass of the fast parser. Mistakes of syntax are left to the loader."""
     total, anchors, opened = 0, dict[str, int](), list[tuple[str | None, int]]()
     may_be_data = bool(keys) and len(text) > _LARGE_CONFIG_CHARACTERS
-    with contextlib.suppress(yaml.YAMLError):
+    too_deep = ConfigError(f"{where} is nested more than {DEEPEST_NESTING} deep.")
+    try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             if isinstance(event, yaml.AliasEvent):
                 if any(anchor == event.anchor for anchor, _ in opened):
@@ -58,9 +58,12 @@ def _check_size(text: str, where: str, keys: Collection[str]) -> None:
             elif isinstance(event, yaml.CollectionEndEvent) and (closed := opened.pop())[0]:
                 anchors[closed[0]] = total - closed[1]
             if len(opened) > DEEPEST_NESTING:
-                raise ConfigError(f"{where} is nested more than {DEEPEST_NESTING} deep.")
+                raise too_deep
             if total > MOST_VALUES:
                 break
+    except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # The parser looks ahead, and has a limit of its own.
+            raise too_deep from None
     if may_be_data:
         raise ConfigError(f"{where} holds no settings. {_IF_DATA}")
     if total > MOST_VALUES:

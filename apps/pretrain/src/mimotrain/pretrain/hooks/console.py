@@ -52,6 +52,8 @@ class ConsoleHook(Hook):
         for warning in record.warnings:
             self._print(f"warning: {warning}", "yellow")
         loss = "no targets" if record.loss is None else f"loss {record.loss:.4f}"
+        if "epoch" in record.metrics:
+            loss = f"epoch {record.metrics['epoch']:.2f}  {loss}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=record.step, description=f"{loss}  {self._pace()}")
         elif is_due(record, self.interval):
@@ -108,6 +110,10 @@ class ConsoleHook(Hook):
             self._print(f"  prompt    {'...' * cut}{example.prompt[-EXAMPLE_WIDTH:]}")
         self._print(f"  expected  {_clipped(example.expected)}")
         self._print(f"  answer    {_clipped(example.answer)}", "green" if example.answer == example.expected else "red")
+        if not example.whole:
+            self._print(
+                "            (only up to its first mistake; `mimotrain eval --generate` gives whole answers)", "dim"
+            )
 
     def _print(self, line: str, style: str = "") -> None:
         # A character that the stream's encoding lacks must not end a run.
@@ -116,7 +122,8 @@ class ConsoleHook(Hook):
 
 
 def _scores(record: EvalRecord) -> str:
-    loss = f"loss {record.valid_loss:.4f}"
+    named = [f"{key.partition('/')[2]} {x:.4f}" for key, x in record.metrics.items() if key.startswith("valid_loss/")]
+    loss = f"loss {record.valid_loss:.4f}" + f" ({', '.join(sorted(named))})" * bool(named)
     if record.valid_accuracy is None:
         return loss
     return f"{loss}, accuracy {record.valid_accuracy:.1%} (samples with every target right)"

@@ -1,4 +1,4 @@
-"""Evaluates a checkpoint on held-out data."""
+"""Evaluates a checkpoint, or a model before training, on held-out data."""
 
 import sys
 
@@ -7,6 +7,7 @@ from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.data.inputs import flops_of, media_encoders
 from mimotrain.pretrain.data.loader import StepLoader, data_warnings, open_source
 from mimotrain.pretrain.inference.loading import load_session
+from mimotrain.pretrain.inference.predictions import Prediction, predict
 from mimotrain.pretrain.records import EvalRecord
 from mimotrain.pretrain.runtime.bitwise import repeatable_kernels
 from mimotrain.pretrain.terminal import printable
@@ -15,16 +16,24 @@ from mimotrain.pretrain.training.evaluation import evaluate
 _MICRO_BATCHES_PER_PASS = 8
 
 
-def evaluate_checkpoint(checkpoint: Checkpoint, config: Config) -> EvalRecord:
-    """Returns the checkpoint's scores on all of `data.valid`. Every rank must call this."""
+def evaluate_model(
+    checkpoint: Checkpoint | None, config: Config, new_tokens: int | None = None
+) -> tuple[EvalRecord, list[Prediction]]:
+    """Returns the scores on all of `data.valid` and, given a limit of `new_tokens`, generated answers.
+
+    Without a checkpoint, the model is the one that the config starts from. Every rank must call this.
+    """
     assert config.data.valid
     session = load_session(checkpoint, config)
-    share = session.context.share()
-    corpus = open_source(config.data.valid, config, session.tokenizer, media_encoders(config, session.tokenizer))
+    share, tokenizer = session.context.share(), session.tokenizer
+    corpus = open_source(config.data.valid, config, tokenizer, media_encoders(config, tokenizer))
     for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
         print(printable(line), file=sys.stderr)
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
     if session.context.bitwise:  # The run's own micro-batches, on any number of replicas.
-        size = checkpoint.manifest.batch_sizes[-1][2]
+        size = (
+            checkpoint.manifest.batch_sizes[-1][2] if checkpoint else config.batch.thresholds(config.data.seq_length)[0]
+        )
+    loader = StepLoader(corpus, share, session.world, flops_of(config, tokenizer))
     with repeatable_kernels(config, session.world.device):
-        return evaluate(session, StepLoader(corpus, share, session.world, flops_of(config, session.tokenizer)), size)
+        return evaluate(session, loader, size), predict(session, loader, new_tokens) if new_tokens else []

@@ -3,11 +3,13 @@
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain import pgroups
-from mimotrain.pretrain.checkpoints.state import weight_boxes
+from mimotrain.pretrain.checkpoints.loading import load_model
+from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.store import Checkpoint
-from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError, module_shapes
-from mimotrain.pretrain.data.inputs import description_of, tokenizer_of
+from mimotrain.pretrain.data.inputs import tokenizer_of
+from mimotrain.pretrain.records import Progress
 from mimotrain.pretrain.runtime.forward_step import default_forward_step, with_state
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.pretrain.runtime.session import Session
@@ -23,16 +25,20 @@ def trained_tokenizer(checkpoint: Checkpoint, config: Config) -> PreTrainedToken
     return tokenizer
 
 
-def load_session(checkpoint: Checkpoint, config: Config) -> Session:
-    """Builds this rank's part of the model in `config`'s layout, and reads the checkpoint's weights into it."""
+def load_session(checkpoint: Checkpoint | None, config: Config) -> Session:
+    """Builds this rank's part of the model in `config`'s layout. Without a checkpoint, it is as a run would start."""
     world = pgroups.start()
     context = RankContext.create(
         config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None
     )
-    tokenizer, reader = trained_tokenizer(checkpoint, config), TensorReader(checkpoint.path)
-    modules = context.build(description_of(config, tokenizer, reader.names), lambda name: None, training=False)
-    reader.fill(weight_boxes(modules))
-    context.finish_loading(modules)
+    if checkpoint:
+        tokenizer, start = (
+            trained_tokenizer(checkpoint, config),
+            StartingPoint(checkpoint, ("language", *config.model.encoders)),
+        )
+    else:
+        tokenizer, start = tokenizer_of(config), StartingPoint.of_new_run(config, Manifest.altered_files)
+    modules = load_model(context, tokenizer, start, training=False).modules
     return Session(
         config=config,
         world=world,
@@ -41,5 +47,5 @@ def load_session(checkpoint: Checkpoint, config: Config) -> Session:
         forward_step=with_state(default_forward_step),
         modules=modules,
         runner=context.runner(modules),
-        progress=checkpoint.manifest.progress,
+        progress=checkpoint.manifest.progress if checkpoint else Progress(),
     )

@@ -1,11 +1,15 @@
 """The work and the machines that layouts are compared for."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from mimotrain.mimo_models import Flops, ModelDescription, training_flops
+from mimotrain.pgroups import RankMap
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.planning.hardware import Gpu
+from mimotrain.pretrain.planning.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,18 @@ class Job:
     ranks: int
     ranks_per_node: int
     global_batch_size: int
-    sample_tokens: int
-    """The mean length of a sample. Each is taken to have one item for every encoder."""
+    samples: Samples
 
     @cached_property
     def flops(self) -> Flops:
         return training_flops(self.config.model, self.description.vocab_size)
+
+    def sample_flops(self, name: str) -> float:
+        """Returns a module's FLOPs for the mean sample."""
+        samples = self.samples
+        if name == "language":
+            return self.flops.language(samples.tokens, round(samples.tokens * samples.target_share))
+        return samples.units[name] * self.flops.encoder(name, [self.config.model.encoders[name].positions])
 
     @property
     def value_bytes(self) -> int:
@@ -38,11 +48,12 @@ class EncoderChoice:
     placement: str
     tp: int
     dp: int
+    pp: int = 1
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A candidate layout. It uses the distributed optimizer, and sequence parallelism wherever tp is above 1."""
+    """A layout to estimate. It is taken to have sequence parallelism wherever tp is above 1."""
 
     tp: int
     cp: int
@@ -55,6 +66,23 @@ class Layout:
     recompute: bool
     encoders: dict[str, EncoderChoice]
     """The encoders that do not share the language model's layout."""
+    data_parallel: str = "distributed_optimizer"
+
+    @classmethod
+    def of(cls, config: Config, rank_map: RankMap) -> Self:
+        """Returns the config's own layout."""
+        parallel, grids, own = config.parallel, rank_map.grids, rank_map.grids["language"]
+        encoders = {
+            name: EncoderChoice(layout.placement, layout.tp, grids[name].dp, layout.pp)
+            for name, layout in parallel.encoders.items()
+        }
+        sizes = own.tp, own.cp, own.ep, own.pp, parallel.language.vpp, own.dp
+        recompute = parallel.recompute_granularity == "full"
+        return cls(*sizes, own.order, config.batch.micro_batch_size, recompute, encoders, parallel.data_parallel)
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return "fsdp" in self.data_parallel
 
     def splits(self) -> dict[str, int]:
         """Returns the sizes of the language model's axes that are above 1, other than dp."""
@@ -62,7 +90,11 @@ class Layout:
 
     def micro_batches(self, job: Job) -> int:
         """Returns how many micro-batches each replica runs in a step."""
-        return job.global_batch_size // (self.dp * self.micro_batch_size)
+        return max(1, job.global_batch_size // (self.dp * self.micro_batch_size))
+
+    def units_at_once(self, job: Job, name: str) -> int:
+        """Returns the units that an encoder's replica gets from one micro-batch of every language replica."""
+        return math.ceil(self.micro_batch_size * job.samples.units[name] * self.dp / self.encoder(name).dp - 1e-6)
 
     def encoder(self, name: str) -> EncoderChoice:
         return self.encoders.get(name) or EncoderChoice("shared", self.tp, self.dp)

@@ -1,6 +1,6 @@
 """Finds the rank of a layout that needs the most memory."""
 
-import math
+from dataclasses import replace
 
 from mimotrain.mimo_models import Memory, encoder_memory, language_memory
 from mimotrain.pretrain.planning.job import Job, Layout
@@ -17,12 +17,18 @@ def fullest_rank(job: Job, layout: Layout) -> Memory:
         for stage, parts in by_stage.items():
             if placement == "colocated" or (placement == "shared" and stage == 0):
                 parts.append(memory)
-    return max([*separate, *(Memory(*map(sum, zip(*parts, strict=True))) for parts in by_stage.values())], key=sum)
+    ranks = [*separate, *(Memory(*map(sum, zip(*parts, strict=True))) for parts in by_stage.values())]
+    if job.config.numerics == "bitwise":  # The sums are in fp64, and the optimizer gets its share of them in fp32.
+        ranks = [
+            each._replace(gradients=2 * each.gradients + each.optimizer / (2 if job.value_bytes == 4 else 3))
+            for each in ranks
+        ]
+    return max(ranks, key=sum)
 
 
 def _language(job: Job, layout: Layout, stage: int) -> Memory:
     return language_memory(
-        job.description,
+        replace(job.description, seq_length=job.samples.longest),
         stage=stage,
         tp=layout.tp,
         cp=layout.cp,
@@ -34,6 +40,7 @@ def _language(job: Job, layout: Layout, stage: int) -> Memory:
         micro_batches=layout.micro_batches(job),
         recompute=layout.recompute,
         value_bytes=job.value_bytes,
+        wrapper=layout.data_parallel,
     )
 
 
@@ -41,13 +48,15 @@ def _encoder(job: Job, layout: Layout, name: str) -> Memory:
     choice, in_flight = layout.encoder(name), layout.micro_batches(job)
     if choice.placement != "colocated":  # A colocated encoder runs the whole step before any backward pass.
         in_flight = min(in_flight, layout.pp + (choice.placement == "separate"))
-    return encoder_memory(
+    whole = encoder_memory(
         job.description,
         name,
         tp=choice.tp,
         replicas=choice.dp * (layout.cp if choice.placement == "shared" else 1),
-        items_at_once=math.ceil(layout.micro_batch_size * layout.dp / choice.dp),
+        items_at_once=layout.units_at_once(job, name),
         micro_batches_in_flight=in_flight,
         recompute=layout.recompute,
         value_bytes=job.value_bytes,
+        wrapper=layout.data_parallel,
     )
+    return Memory(*(part / choice.pp for part in whole))

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
 from mimotrain.batchsize import BatchSchedule, BatchSizeError
 from mimotrain.mimo_models import Memory
@@ -23,44 +24,75 @@ _DP_LAST_ORDER = ParallelSettings(use_tp_pp_dp_mapping=True).rank_order
 
 
 @dataclass(frozen=True)
-class Suggestion:
+class Estimate:
     """A layout with its estimates, and the overrides that select it."""
 
     layout: Layout
     memory: Memory
     speed: Speed
+    fits: bool
     overrides: list[str]
 
-
-def suggest(job: Job, count: int = 5) -> list[Suggestion]:
-    """Returns up to `count` layouts that fit in memory, the fastest first.
-
-    No two differ only in micro-batch size, order, interleaving or recomputation.
-    """
-    fitting, least = [], float("inf")
-    for layout in _layouts(job):
+    @classmethod
+    def of(cls, job: Job, layout: Layout) -> Self:
         memory = fullest_rank(job, layout)
-        least = min(least, sum(memory))
-        if sum(memory) <= _USABLE * job.gpu.memory_gb * 1e9:
-            fitting.append((speed(job, layout), memory, layout))
-    found: dict[object, Suggestion] = {}
-    for estimate, memory, layout in sorted(fitting, key=lambda entry: entry[0].step_s):
-        kind = (layout.tp, layout.cp, layout.ep, layout.pp, *(e.placement for e in layout.encoders.values()))
-        if kind not in found and _is_valid(job, overrides := _overrides(job, layout)):
-            found[kind] = Suggestion(layout, memory, estimate, overrides)
-            if len(found) == count:
-                break
+        return cls(layout, memory, speed(job, layout), sum(memory) <= _USABLE * job.gpu.memory_gb * 1e9, [])
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The fastest layouts that fit, and the best of two simple kinds, which may not."""
+
+    suggestions: list[Estimate]
+    baselines: dict[str, Estimate | None]
+    """For data_parallel and homogeneous. None if no such layout divides the model and the batch."""
+
+
+def suggest(job: Job, count: int = 5) -> Advice:
+    """Returns up to `count` suggestions. No two differ only in micro-batch size, order, interleaving or recomputation."""
+    estimates = [Estimate.of(job, layout) for layout in _layouts(job)]
+    estimates.sort(key=lambda each: (False, each.speed.step_s) if each.fits else (True, sum(each.memory)))
+
+    def best(candidates: Iterable[Estimate]) -> Iterator[Estimate]:
+        seen = set()
+        for each in candidates:
+            layout = each.layout
+            kind = (
+                layout.tp,
+                layout.cp,
+                layout.ep,
+                layout.pp,
+                layout.uses_fsdp,
+                *(e.placement for e in layout.encoders.values()),
+            )
+            if kind not in seen and _is_valid(job, overrides := _overrides(job, layout)):
+                seen.add(kind)
+                yield replace(each, overrides=overrides)
+
+    fitting = [each for each in estimates if each.fits]
+    found = list(itertools.islice(best(each for each in fitting if not _idles_ranks(job, each.layout)), count))
+    found = found or list(itertools.islice(best(fitting), count))  # Nothing else uses this number of ranks.
     if found:
-        return list(found.values())
-    if least == float("inf") or fitting:
+        homogeneous = [each for each in estimates if not each.layout.encoders]
+        plain = (each for each in homogeneous if not (each.layout.splits() or each.layout.uses_fsdp))
+        return Advice(found, {"data_parallel": next(best(plain), None), "homogeneous": next(best(homogeneous), None)})
+    if not estimates or fitting:
         raise ConfigError(
             f"of the layouts that are searched, none for --nproc {job.ranks} divides both the model and its batches. "
             "Try another number, or `plan` without --suggest."
         )
     raise ConfigError(
-        f"no layout for --nproc {job.ranks} fits in {job.gpu.memory_gb:g} GB: the leanest needs {least / 1e9:,.4g} GB "
-        f"of the {_USABLE:.0%} that can be used. Add ranks, or lower data.seq_length."
+        f"no layout for --nproc {job.ranks} fits in {job.gpu.memory_gb:g} GB: the leanest needs "
+        f"{sum(estimates[0].memory) / 1e9:,.4g} GB of the {_USABLE:.0%} that can be used. Add ranks, or lower "
+        "data.seq_length."
     )
+
+
+def _idles_ranks(job: Job, layout: Layout) -> bool:
+    """Tells whether separate encoders have far more of the ranks than of the work."""
+    separate = {name: each for name, each in layout.encoders.items() if each.placement == "separate"}
+    work = sum(map(job.sample_flops, separate)) / sum(map(job.sample_flops, ("language", *job.config.model.encoders)))
+    return sum(each.tp * each.dp for each in separate.values()) / job.ranks > 2 * work + 0.1
 
 
 def _layouts(job: Job) -> Iterator[Layout]:
@@ -69,7 +101,7 @@ def _layouts(job: Job) -> Iterator[Layout]:
     language = shapes.pop("language")
     replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and divides(dp, 1)]
     tps = [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if language.allows_tp(tp)]
-    cps = [cp for cp in _POWERS if cp == 1 or job.sample_tokens >= 1024 * cp]
+    cps = [cp for cp in _POWERS if cp == 1 or job.samples.tokens >= 1024 * cp]
     most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
     for tp, cp, pp, dp in itertools.product(tps, cps, range(1, language.layers + 1), replicas):
         spare = job.ranks - tp * cp * pp * dp
@@ -84,6 +116,8 @@ def _layouts(job: Job) -> Iterator[Layout]:
             if vpp == 1 or job.global_batch_size % (dp * size * pp) == 0:
                 for order in (_DEFAULT_ORDER, _DP_LAST_ORDER)[: 1 + (pp > 1 and dp > 1 and ep == 1)]:
                     yield Layout(tp, cp, ep, pp, vpp, dp, order, size, recompute, encoders)
+                if pp == 1 and dp * cp > 1 and not encoders and job.config.numerics == "fast":
+                    yield Layout(tp, cp, ep, pp, vpp, dp, _DEFAULT_ORDER, size, recompute, {}, "megatron_fsdp")
 
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:
@@ -94,7 +128,7 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
         return
     ranks = dict.fromkeys(shapes, 1 if spare else job.ranks)
     for _ in range(spare - len(shapes)):
-        ranks[max(ranks, key=lambda name: job.flops.tower[name] / ranks[name])] += 1
+        ranks[max(ranks, key=lambda name: job.sample_flops(name) / ranks[name])] += 1
     for split in sorted({1, tp}):
         if all(shapes[name].allows_tp(split) and count % split == 0 for name, count in ranks.items()):
             placement = "separate" if spare else "colocated"
@@ -117,7 +151,7 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
     keys |= {"language.sequence_parallel": "true"} if layout.tp > 1 else {}
     keys |= {"order": layout.order} if layout.order != _DEFAULT_ORDER else {}
     keys |= {"recompute_granularity": "full"} if layout.recompute else {}
-    keys["data_parallel"] = "distributed_optimizer"
+    keys["data_parallel"] = layout.data_parallel
     for name, choice in layout.encoders.items():
         keys |= {f"encoders.{name}.{key}": str(value) for key, value in vars(choice).items() if value != 1}
     # The first one drops the layout that the config has.
@@ -131,7 +165,7 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
 
 def _is_valid(job: Job, overrides: list[str]) -> bool:
     try:
-        Plan.of(overridden(job.config, overrides), job.ranks)
+        Plan.layout(overridden(job.config, overrides), job.ranks)
     except (ConfigError, LayoutError, BatchSizeError):
         return False
     return True

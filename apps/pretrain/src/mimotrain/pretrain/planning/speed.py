@@ -4,12 +4,15 @@ import math
 from typing import NamedTuple
 
 from mimotrain.mimo_models import encoder_parameters, language_parameters
+from mimotrain.pgroups import AXES
 from mimotrain.pretrain.planning.job import Job, Layout
 
 _BEST_SHARE_OF_PEAK = 0.6
 _SMALL_MATRIX = 256
 """The rows or columns at which a matrix product runs at half of its best rate."""
 _HIDDEN_BY_OVERLAP = 0.5
+_FSDP_NOT_HIDDEN = 0.2
+"""Of the shorter of an FSDP's computing and exchanging, the share that does not overlap with the other."""
 _LAUNCH_S = 1.2e-3
 """The host's time to launch one layer's forward and backward kernels, which no layout divides."""
 _LATENCY_S = 2e-5
@@ -35,6 +38,9 @@ def speed(job: Job, layout: Layout) -> Speed:
             beside_s = max(beside_s, seconds)
         else:
             outside_s += count * seconds
+    if layout.uses_fsdp:
+        computing, exchanging = stage_s[0], _fsdp_exchange(job, layout)
+        return Speed(count * (max(computing, exchanging) + _FSDP_NOT_HIDDEN * min(computing, exchanging)), 0.0)
     busy = count * max(*stage_s, beside_s)
     idle = busy / count * (layout.pp - 1) / layout.vpp + beside_s
     return Speed(busy + idle + outside_s + _gradient_exchange(job, layout), idle / (busy + idle))
@@ -43,7 +49,7 @@ def speed(job: Job, layout: Layout) -> Speed:
 def _language_stages(job: Job, layout: Layout) -> list[float]:
     """Returns one micro-batch's seconds on the first stage and on the last."""
     settings, tp, cp, size = job.config.model.language, layout.tp, layout.cp, layout.micro_batch_size
-    tokens, layers = size * job.sample_tokens / cp, math.ceil(settings.num_layers / layout.pp)
+    tokens, layers = size * job.samples.tokens / cp, math.ceil(settings.num_layers / layout.pp)
     rate = _matmul_rate(job, tokens, settings.hidden_size / tp) * tp * cp
     row = tokens * settings.hidden_size * job.value_bytes
     keys = 2 * tokens * settings.kv_heads * settings.head_size * job.value_bytes / tp
@@ -51,17 +57,18 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
     exchanges += 2 * keys * (cp - 1) / _bandwidth(job, layout, "cp")
     exchanges += 4 * settings.moe_router_topk * row / tp * (1 - 1 / layout.ep) / _bandwidth(job, layout, "ep")
     exchanges += _LATENCY_S * (8 * (tp > 1) + 2 * (cp > 1) + 4 * (layout.ep > 1))
-    block = max(_LAUNCH_S, size * job.flops.language(job.sample_tokens, 0) / settings.num_layers / rate + exchanges)
+    block = max(_LAUNCH_S, size * job.flops.language(job.samples.tokens, 0) / settings.num_layers / rate + exchanges)
     body = layers * block * (4 / 3 if layout.recompute else 1)
     body += (layout.pp > 1) * 2 * layout.vpp * row / tp / _bandwidth(job, layout, "pp")
-    last = body + size * job.sample_tokens * job.flops.per_target / rate
+    last = body + size * job.samples.tokens * job.samples.target_share * job.flops.per_target / rate
     return [last] if layout.pp == 1 else [body, last]
 
 
 def _encoder_seconds(job: Job, layout: Layout, name: str) -> float:
     """Returns an encoder's seconds for the items of one micro-batch of every language replica."""
     settings, choice = job.config.model.encoders[name], layout.encoder(name)
-    items = math.ceil(layout.micro_batch_size * layout.dp / choice.dp)
+    if not (items := layout.units_at_once(job, name)):
+        return 0.0
     tokens, passes = items * settings.positions, 1 if settings.frozen else 2
     flops = job.flops.encoder(name, [settings.positions]) * items
     sent = 4 * passes * settings.used_layers * tokens * settings.hidden_size * job.value_bytes * (1 - 1 / choice.tp)
@@ -73,7 +80,7 @@ def _encoder_seconds(job: Job, layout: Layout, name: str) -> float:
         seconds += (
             2 * tokens * job.config.model.language.hidden_size * job.value_bytes / _link_bandwidth(job, job.ranks)
         )
-    return seconds * (4 / 3 if layout.recompute and not settings.frozen else 1)
+    return seconds / choice.pp * (4 / 3 if layout.recompute and not settings.frozen else 1)
 
 
 def _gradient_exchange(job: Job, layout: Layout) -> float:
@@ -91,6 +98,14 @@ def _gradient_exchange(job: Job, layout: Layout) -> float:
     return seconds
 
 
+def _fsdp_exchange(job: Job, layout: Layout) -> float:
+    """Returns one micro-batch's seconds to gather the weights, once in each pass, and to reduce the gradients."""
+    counts = [language_parameters(job.description, layout.tp, layout.ep, 1, 1, 0)]
+    counts += [encoder_parameters(job.description, name, layout.tp) for name in job.config.model.encoders]
+    sent = sum(2 * job.value_bytes * sum(count) + 4 * (count.trainable + count.experts) for count in counts)
+    return sent * (1 - 1 / (layout.dp * layout.cp)) / _bandwidth(job, layout, "dp")
+
+
 def _matmul_rate(job: Job, rows: float, columns: float) -> float:
     """Returns the FLOPs per second of a matrix product of this size."""
     return job.gpu.tflops * 1e12 * _BEST_SHARE_OF_PEAK / (1 + _SMALL_MATRIX / rows + _SMALL_MATRIX / columns)
@@ -98,7 +113,7 @@ def _matmul_rate(job: Job, rows: float, columns: float) -> float:
 
 def _bandwidth(job: Job, layout: Layout, axis: str) -> float:
     """Returns the bytes per second within a group along `axis`."""
-    axes = layout.order.split("-")
+    axes = list(dict.fromkeys([*layout.order.split("-"), *AXES]))
     spanned = ["tp", "ep"] if axis == "ep" else [other for other in axes[: axes.index(axis) + 1] if other != "ep"]
     return _link_bandwidth(job, math.prod(getattr(layout, other) for other in spanned))
 

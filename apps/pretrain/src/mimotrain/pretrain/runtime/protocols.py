@@ -1,6 +1,6 @@
 """What the app needs of the chunks that mimo-models builds, beyond what the schedules need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, Self, cast
 
@@ -26,8 +26,10 @@ class LanguageModel(LanguageChunk, Protocol):
     summed_loss: bool
     """Set to promise that the loss is the masked sum of the returned losses, which lets the output layer save work."""
 
-    def next_token(self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]], position_ids: Tensor | None, /) -> int:
-        """Returns the likeliest token after one sample's `tokens`, [1, T]."""
+    def generate(
+        self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]], position_ids: Tensor | None, /
+    ) -> Generator[int, None, None]:
+        """Yields the likeliest token after one sample's `tokens`, [1, T], then the one after that, and so on."""
 
 
 class FeatureCache(Protocol):

@@ -7,11 +7,12 @@ from functools import partial
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain import pgroups
-from mimotrain.data_collate import StepData
+from mimotrain.data_collate import Corpus, StepData
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.records import Progress
 from mimotrain.pretrain.runtime.forward_step import State, StatefulForwardStep
 from mimotrain.pretrain.runtime.rank_context import RankContext
+from mimotrain.pretrain.runtime.source_losses import with_source_losses
 from mimotrain.schedules import BitwiseStep, ParallelModule, Pending, Reduction, StepResult, StepRunner
 
 
@@ -28,7 +29,9 @@ class Session:
     runner: StepRunner
     progress: Progress
 
-    def run_micro_batches(self, data: StepData, reduction: Reduction, *, training: bool) -> Pending[StepResult]:
+    def run_micro_batches(
+        self, data: StepData, corpus: Corpus, reduction: Reduction, *, training: bool
+    ) -> Pending[StepResult]:
         """Runs one step's passes, and returns their totals, which are ready once `reduction` has run."""
         groups = self.context.groups
         state = State(self.config, self.progress, training, groups.get("language"), self.tokenizer)
@@ -36,7 +39,8 @@ class Session:
         def seed(module: str) -> None:
             pgroups.seed_rngs(groups[module], self.config.seed, module, self.progress.consumed_samples)
 
-        step, bitwise = partial(self.forward_step, state), self._bitwise_step(data) if self.context.bitwise else None
+        step = with_source_losses(partial(self.forward_step, state), corpus)
+        bitwise = self._bitwise_step(data) if self.context.bitwise else None
         return self.runner.launch(
             step, data.micro_batches, data.rounds, reduction, training=training, seed=seed, bitwise=bitwise
         )

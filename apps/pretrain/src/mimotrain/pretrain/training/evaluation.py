@@ -6,7 +6,7 @@ from itertools import batched, pairwise
 
 from torch import Tensor
 
-from mimotrain.data_collate import MicroBatch
+from mimotrain.data_collate import MicroBatch, thumbnail
 from mimotrain.pretrain.data.loader import StepLoader
 from mimotrain.pretrain.hooks.metrics_file import has_evaluation
 from mimotrain.pretrain.records import EvalRecord, Example, Hook
@@ -57,7 +57,7 @@ def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
     steps = loader.steps(batched(range(len(loader.corpus)), size))
     for step in steps:
         reduction = Reduction(session.world.device)
-        pending = session.run_micro_batches(step, reduction, training=False)
+        pending = session.run_micro_batches(step, loader.corpus, reduction, training=False)
         steps.read_ahead(reduction)
         reduction.run()
         result = pending()
@@ -69,8 +69,8 @@ def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
             for sample_id, expected, chosen in _answers(batch, choices):
                 exact_matches[expected == chosen] += 1
                 if sample_id < _EXAMPLES and (turns := loader.corpus.turns(sample_id)):
-                    answer = _greedy_answer(session, expected, chosen)
-                    examples[sample_id] = Example(loader.corpus.name_of(sample_id), *turns, answer)
+                    answer, picture = _greedy_answer(session, expected, chosen), thumbnail(loader.corpus, sample_id)
+                    examples[sample_id] = Example(loader.corpus.name_of(sample_id), *turns, *answer, picture)
 
     all_ranks = session.world.share((exact_matches, examples)).values()
     exact_matches = sum((theirs for theirs, _ in all_ranks), Counter[bool]())
@@ -86,15 +86,18 @@ def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
     )
 
 
-def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> str:
-    """Returns the model's answer up to its first mistake. Later choices follow the true tokens, not its own."""
+def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> tuple[str, bool]:
+    """Returns the model's answer up to its first mistake, and whether that is all of it.
+
+    Its choices after a mistake follow the true tokens, and not its own.
+    """
     tokens: list[int] = []
     for right, token in zip(expected, chosen, strict=True):
         tokens.append(token)
         if token != right or token == session.tokenizer.eos_token_id:
             break
     text = str(session.tokenizer.decode(tokens, skip_special_tokens=True))
-    return text if tokens[-1] in (expected[len(tokens) - 1], session.tokenizer.eos_token_id) else f"{text}..."
+    return text, tokens[-1] in (expected[len(tokens) - 1], session.tokenizer.eos_token_id)
 
 
 def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, list[int], list[int]]]:

@@ -3,20 +3,19 @@
 import importlib.util
 from pathlib import Path
 
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import Sources
-from mimotrain.mimo_models import WeightSource, starting_weights
 from mimotrain.pretrain.checkpoints import store
+from mimotrain.pretrain.checkpoints.loading import LoadedModel, load_model
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.checkpoints.same_data import resume_data
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
-from mimotrain.pretrain.checkpoints.state import state_boxes, weight_boxes
+from mimotrain.pretrain.checkpoints.state import state_boxes
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
-from mimotrain.pretrain.data.inputs import description_of, flops_of, media_encoders, tokenizer_of
+from mimotrain.pretrain.data.inputs import flops_of, media_encoders, tokenizer_of
 from mimotrain.pretrain.data.loader import StepLoader, open_source
 from mimotrain.pretrain.records import Progress, RunError
 from mimotrain.pretrain.runtime.forward_step import StatefulForwardStep
@@ -47,10 +46,10 @@ def set_up(
     if len(seen := set(world.share(str(getattr(store.newest(config.output_dir), "path", "none"))).values())) > 1:
         raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
     starting_point = StartingPoint.of(config, check_content)
-    plan = starting_point.plan(config, world.size)
+    rank_map = starting_point.rank_map(config, world.size)
     if not starting_point.checkpoint:  # Now, or the data would be blamed for what a wrong size does to it.
         config.model.check_pretrained()
-    context = RankContext.create(config, world, plan.rank_map, groups)
+    context = RankContext.create(config, world, rank_map, groups)
     tokenizer = tokenizer_of(config)
     encoders = media_encoders(config, tokenizer)
 
@@ -60,33 +59,22 @@ def set_up(
         )
 
     train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
-    resumed = starting_point.resumed
+    resumed, plan = starting_point.resumed, starting_point.plan(config, world.size, len(train.corpus))
     data_notes = resume_data(starting_point.checkpoint, config, train) if resumed and starting_point.checkpoint else []
 
-    reader = TensorReader(starting_point.checkpoint.path) if starting_point.checkpoint else None
-    stored_names = reader.names if reader and "language" in starting_point.modules else None
-    description = description_of(config, tokenizer, stored_names)
-
-    def weights(name: str) -> WeightSource | None:
-        return None if name in starting_point.modules else starting_weights(description, name, config.seed)
-
-    modules = context.build(description, weights)
-    stored = {name: module for name, module in modules.items() if name in starting_point.modules}
-    weights_to_read = weight_boxes(stored)
-    if reader and not starting_point.resumed:  # Before the optimizer copies its master weights from them.
-        reader.fill(weights_to_read)
-    optimizer = Optimizer(config, plan.horizon, modules, world.device)
+    model = load_model(context, tokenizer, starting_point, training=True)
+    optimizer = Optimizer(config, plan.horizon, model.modules, world.device)
     run = Run(
         config=config,
         world=world,
         context=context,
         tokenizer=tokenizer,
         forward_step=forward_step,
-        modules=modules,
-        runner=context.runner(modules),
+        modules=model.modules,
+        runner=context.runner(model.modules),
         progress=Progress(),
         starting_point=starting_point,
-        description=description,
+        description=model.description,
         plan=plan,
         train_loader=train,
         valid_loader=valid,
@@ -94,18 +82,16 @@ def set_up(
         hook_errors=HookErrors(world),
         data_notes=tuple(data_notes),
     )
-    if reader and starting_point.resumed:
-        _resume(run, starting_point.resumed, reader, weights_to_read)
-    context.finish_loading(stored)
+    if resumed and starting_point.checkpoint:
+        _resume(run, resumed, TensorReader(starting_point.checkpoint.path), model)
     return run
 
 
-def _resume(run: Run, manifest: Manifest, reader: TensorReader, weights: list[ShardedTensor]) -> None:
-    """Restores the weights, the optimizer's state and the progress from the run's own checkpoint."""
+def _resume(run: Run, manifest: Manifest, reader: TensorReader, model: LoadedModel) -> None:
+    """Restores the optimizer's state and the progress from the run's own checkpoint."""
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
-    # Where the optimizer updates the model's own weights and not a copy, they are read once.
-    already_listed = {box.data.untyped_storage().data_ptr() for box in weights}
+    # Where the optimizer updates the model's own weights and not a copy, they have been read already.
     state = state_boxes(run.modules, run.optimizer)
-    reader.fill([*weights, *(box for box in state if box.data.untyped_storage().data_ptr() not in already_listed)])
+    reader.fill(box for box in state if box.data.untyped_storage().data_ptr() not in model.storages_read)
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)

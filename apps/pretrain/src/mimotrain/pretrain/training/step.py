@@ -27,7 +27,8 @@ class _Attempt:
     def make(cls, run: Run, data: StepData) -> Self:
         run.optimizer.zero_grad()
         reduction = Reduction(run.world.device)
-        pending, norms = run.run_micro_batches(data, reduction, training=True), run.optimizer.gradient_norms(reduction)
+        pending = run.run_micro_batches(data, run.train_loader.corpus, reduction, training=True)
+        norms = run.optimizer.gradient_norms(reduction)
         check_hooks = run.hook_errors.poll(reduction)
         reduction.run()
         result = pending()
@@ -80,7 +81,7 @@ def train_step(run: Run, data: StepData, started: float, add_flags: Callable[[Re
         sample_ids=tuple(data.sample_ids),
         bad_records=tuple(data.skipped.values()),
         warnings=tuple(warnings),
-        metrics=metrics | speed(seconds),
+        metrics=metrics | speed(seconds) | {"epoch": consumed / len(run.train_loader.corpus), "ranks": run.world.size},
     )
 
 

@@ -1,5 +1,6 @@
 """Tells the user what a run derived from its config."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,15 +10,12 @@ from mimotrain.pretrain.config.numerics import promise
 from mimotrain.pretrain.data.loader import data_warnings
 from mimotrain.pretrain.records import RunInfo
 from mimotrain.pretrain.runtime.bitwise import conditions
+from mimotrain.pretrain.runtime.protocols import checkpointed_chunks
 from mimotrain.pretrain.training.run import Run
 
 
 def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
     """Returns what hooks are told before the first step, with the summary lines. Every rank must call this."""
-    own_sizes: Counter[str] = Counter()
-    for name, shards in run.optimizer.shards.items():
-        own_sizes[name] = sum(len(shard.weight) for shard in shards if shard.primary)
-    sizes = sum(run.world.share(own_sizes).values(), Counter[str]())
     valid = f", {len(run.valid_loader.corpus):,} held out" if run.valid_loader else ""
     steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
@@ -29,7 +27,7 @@ def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
         f"device  {run.world.device.type} x {run.world.size}, {str(run.context.dtype).removeprefix('torch.')}",
         f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
-        f"model   {', '.join(f'{name} {size:,}' for name, size in sizes.items())} parameters",
+        f"model   {'; '.join(_parameter_counts(run))} parameters",
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
@@ -41,6 +39,25 @@ def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
         *run.plan.warnings,
     )
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _parameter_counts(run: Run) -> Iterator[str]:
+    """Yields each module's trained and frozen parameters. They are the logical ones, which no layout pads."""
+    own = {
+        piece.name: (math.prod(piece.shape), shard.trainable)
+        for name, module in run.modules.items()
+        for shard in run.optimizer.shards[name]
+        for piece in checkpointed_chunks(module)[shard.chunk].pieces[shard.name]
+        if shard.primary
+    }
+    counts: Counter[tuple[str, bool]] = Counter()
+    for name, (size, trained) in dict(
+        item for theirs in run.world.share(own or None).values() for item in theirs.items()
+    ).items():
+        counts[name.partition(".")[0], trained] += size
+    for module in run.optimizer.shards:
+        kinds = ((counts[module, True], "trained"), (counts[module, False], "frozen"))
+        yield f"{module} {', '.join(f'{count:,} {kind}' for count, kind in kinds if count)}"
 
 
 def _numerics(run: Run) -> Iterator[str]:
@@ -64,6 +81,8 @@ def _pretrained(run: Run) -> Iterator[str]:
             yield f"warning: the embedding grows from {stored:,} to {rows:,} rows. New ones are the mean row."
         if run.description.own_output_layer:
             yield f"warning: {language.from_pretrained} has an output layer of its own, so it is not tied."
+    if language.lora and language.num_experts:
+        yield "lora    leaves the routers and the routed experts as they are"
     for name, encoder in run.config.model.encoders.items():
         fresh = encoder.from_pretrained and name not in run.starting_point.modules
         if fresh and not run.config.model.has_pretrained_projector(name):

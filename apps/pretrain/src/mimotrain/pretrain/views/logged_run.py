@@ -5,7 +5,7 @@ import math
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mimotrain.pretrain.config import RESOLVED_CONFIG, ConfigError, flattened, yaml_text
+from mimotrain.pretrain.records import EXAMPLES_FILE
 from mimotrain.pretrain.terminal import printable
 
 _DAMAGED_LINES_NAMED = 10
@@ -60,23 +61,40 @@ class LoggedRun:
     settings: dict[str, Any]
     curves: dict[str, Curve]
     """By metric."""
+    weights_hash: str = ""
+    """After the last step that is logged, if the run stopped there under bitwise numerics."""
+    examples: Sequence[Mapping[str, Any]] = ()
+    """Those of the latest evaluation."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "metrics.jsonl"
         try:
-            curves = _read_curves(path)
+            curves, weights_hash = _read_curves(path)
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}. RUN is a run's output_dir.") from None
         if not curves:
             raise ConfigError(f"{path} has no steps yet.")
         config = folder / (RESOLVED_CONFIG if (folder / RESOLVED_CONFIG).exists() else "config.yaml")
-        return cls(printable(str(folder)), flattened(yaml_text.read(config)) if config.exists() else {}, curves)
+        settings = flattened(yaml_text.read(config)) if config.exists() else {}
+        return cls(printable(str(folder)), settings, curves, weights_hash, _read_examples(folder / EXAMPLES_FILE))
 
 
-def _read_curves(path: Path) -> dict[str, Curve]:
+def _read_examples(path: Path) -> list[dict[str, Any]]:
+    try:
+        return [dict(each) for each in json.loads(path.read_bytes())["examples"]] if path.exists() else []
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        print(printable(f"warning: passed over {path}, which is damaged."), file=sys.stderr)
+        return []
+
+
+def _read_curves(path: Path) -> tuple[dict[str, Curve], str]:
+    """Returns the curves, and the hash of the weights if the last training line has one."""
+    weights_hash = ""
     logged: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
     for step, values in _lines(path):
+        if "loss" in values:
+            weights_hash = str(values.get("weights_hash", ""))
         for name, value in values.items():
             if isinstance(value, float | bool):
                 steps, readings = logged[name]
@@ -88,7 +106,7 @@ def _read_curves(path: Path) -> dict[str, Curve]:
         # Most metrics are logged at the same steps, so one copy of those serves them all.
         curve.steps = next((c.steps for c in curves.values() if np.array_equal(c.steps, curve.steps)), curve.steps)
         curves[name] = curve
-    return curves
+    return curves, weights_hash
 
 
 def _lines(path: Path) -> Iterator[tuple[float, dict[str, object]]]:

@@ -1,14 +1,15 @@
 """Runs' curves and settings as one HTML page, which needs no scripts and no network."""
 
 import io
+import re
 import warnings
 from collections.abc import Sequence
 from importlib.resources import files
-from statistics import median
 from typing import Any
 
 import jinja2
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -36,7 +37,12 @@ _DASHES = ((), (4, 3), (1, 2), (6, 2, 1, 2))
 def page(runs: Sequence[LoggedRun]) -> str:
     """Returns the HTML of the report: a summary, a chart for each metric, and the settings."""
     logged = dict.fromkeys(name for run in runs for name in run.curves)
-    titles = {name: title for name, title in _TITLES.items() if name in logged}
+    titles = {}
+    for metric, title in _TITLES.items():
+        titles |= {metric: title} if metric in logged else {}
+        titles |= {
+            name: f"{title}: {name.partition('/')[2]}" for name in sorted(logged) if name.startswith(f"{metric}/")
+        }
     for name in logged:
         module, _, kind = name.rpartition("/")
         if kind in _TIMES:
@@ -45,8 +51,12 @@ def page(runs: Sequence[LoggedRun]) -> str:
     settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
     template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
     return template.render(
-        runs=[_summary(run) | _style(number) for number, run in enumerate(runs)],
-        charts={title: _chart(runs, name) for name, title in titles.items()},
+        runs=[
+            _summary(run) | _style(number) | {"deviation": _deviation(run, runs[0]) if number else ""}
+            for number, run in enumerate(runs)
+        ],
+        examples=_examples(runs),
+        charts={printable(title): _chart(runs, name) for name, title in titles.items()},
         differing={key: values for key, values in settings.items() if len(set(values)) > 1},
         common={key: values[0] for key, values in settings.items() if len(set(values)) == 1},
     )
@@ -61,11 +71,57 @@ def _style(number: int) -> dict[str, Any]:
 
 
 def _summary(run: LoggedRun) -> dict[str, Any]:
-    last = [run.curves.get(name) for name in ("loss", "valid_loss", "valid_accuracy")]
-    rates = run.curves.get("samples_per_s")
-    steps = max(max(curve) for curve in run.curves.values())
-    figures = [f"{steps:,.0f}", *(f"{curve[max(curve)]:.4f}" if curve else "" for curve in last)]
-    return {"name": run.name, "figures": [*figures, f"{median(rates.values()):,.1f}" if rates else ""]}
+    def last(name: str, form: str) -> str:
+        return format(run.curves[name].readings[-1], form) if name in run.curves else ""
+
+    rates, ranks = run.curves.get("samples_per_s"), run.curves.get("ranks")
+    per_rank = ""
+    if rates and ranks:
+        _, at_rates, at_ranks = np.intersect1d(rates.steps, ranks.steps, assume_unique=True, return_indices=True)
+        per_rank = f"{np.median(rates.readings[at_rates] / ranks.readings[at_ranks]):,.1f}"
+    figures = [
+        last("ranks", ",.0f"),
+        _layout(run),
+        f"{max(curve.steps[-1] for curve in run.curves.values()):,.0f}",
+        *(last(name, ".4f") for name in ("loss", "valid_loss", "valid_accuracy")),
+        f"{np.median(rates.readings):,.1f}" if rates else "",
+        per_rank,
+    ]
+    return {"name": run.name, "figures": figures, "weights_hash": printable(run.weights_hash)}
+
+
+def _layout(run: LoggedRun) -> str:
+    """Returns the axes that the run's settings split, module by module, and its wrapper."""
+    modules: dict[str, list[str]] = {"language": []}
+    for key, value in run.settings.items():
+        found = re.fullmatch(r"parallel\.(?:encoders\.)?(.+)\.(placement|tp|cp|ep|pp|vpp|dp)", key)
+        if found and value not in (None, "1"):
+            modules.setdefault(found[1], []).append(str(value) if found[2] == "placement" else f"{found[2]} {value}")
+    parts = [" ".join([name, *axes]) for name, axes in modules.items() if axes]
+    return printable("; ".join(filter(None, [*parts, _shown(run.settings.get("parallel.data_parallel"))])))
+
+
+def _deviation(run: LoggedRun, first: LoggedRun) -> str:
+    """Returns the largest relative difference between two runs' losses, and its step."""
+    if not ((ours := run.curves.get("loss")) and (theirs := first.curves.get("loss"))):
+        return ""
+    steps, at_ours, at_theirs = np.intersect1d(ours.steps, theirs.steps, assume_unique=True, return_indices=True)
+    if not len(steps):
+        return ""
+    expected = theirs.readings[at_theirs]
+    deviations = np.abs(ours.readings[at_ours] - expected) / np.abs(expected).clip(min=1e-30)
+    return f"{deviations.max():.1e} at step {steps[deviations.argmax()]:,.0f}" if deviations.any() else "0"
+
+
+def _examples(runs: Sequence[LoggedRun]) -> list[dict[str, Any]]:
+    """Returns the held-out examples, each once, with the answer of every run that has it."""
+    merged: dict[tuple[str, ...], dict[str, Any]] = {}
+    for run in runs:
+        for each in run.examples:
+            shown = {key: _shown(each.get(key)) for key in ("record", "picture", "prompt", "expected")}
+            answer = {"run": run.name, "text": _shown(each.get("answer")), "whole": each.get("whole", True)}
+            merged.setdefault(tuple(shown.values()), shown | {"answers": []})["answers"].append(answer)
+    return list(merged.values())
 
 
 def _chart(runs: Sequence[LoggedRun], name: str) -> str:
@@ -76,7 +132,7 @@ def _chart(runs: Sequence[LoggedRun], name: str) -> str:
             style = _style(number)
             line = {"color": style["colour"], "linestyle": (0, style["dashes"]), "linewidth": 1.5}
             axes.plot(*zip(*curve, strict=True), **line, marker="o" if len(curve) < 12 else "", markersize=4)
-    if name not in ("loss", "valid_loss"):
+    if name.partition("/")[0] not in ("loss", "valid_loss"):
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

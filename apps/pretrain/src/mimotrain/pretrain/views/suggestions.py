@@ -1,40 +1,69 @@
-"""Suggested layouts as text or as JSON."""
+"""Estimated layouts as text or as JSON."""
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
 from typing import Any
 
 from mimotrain.pretrain.planning.job import Job, Layout
-from mimotrain.pretrain.planning.search import Suggestion
+from mimotrain.pretrain.planning.search import Advice, Estimate
+from mimotrain.pretrain.terminal import printable
+
+_BASELINES = {"data_parallel": "The best plain data-parallel layout", "homogeneous": "The best homogeneous layout"}
 
 
-def as_json(suggestions: Sequence[Suggestion]) -> dict[str, Any]:
-    entries = [
-        {
-            "layout": dataclasses.asdict(each.layout),
-            "bytes_per_rank": {part: round(size) for part, size in each.memory._asdict().items()},
-            **each.speed._asdict(),
-            "overrides": each.overrides,
-        }
-        for each in suggestions
-    ]
-    return {"suggestions": entries}
+def advice_as_json(job: Job, advice: Advice) -> dict[str, Any]:
+    return {
+        "suggestions": list(map(estimate_as_json, advice.suggestions)),
+        "baselines": {kind: each and estimate_as_json(each) for kind, each in advice.baselines.items()},
+        "assumed": dataclasses.asdict(job.samples),
+    }
 
 
-def print_suggestions(job: Job, suggestions: Sequence[Suggestion]) -> None:
-    print(f"Estimates for {job.ranks:,} x {job.gpu.memory_gb:g} GB, {job.ranks_per_node} GPUs to a node, and steps of")
-    print(f"{job.global_batch_size:,} samples of {job.sample_tokens:,} tokens. Time the first few before a long run.")
-    for number, each in enumerate(suggestions, 1):
-        parts = ", ".join(f"{part} {_bytes(size)}" for part, size in each.memory._asdict().items())
-        print(f"\n{number}. {_described(job, each.layout)}")
-        print(f"   {each.speed.step_s:.3g} s per step, {each.speed.bubble:.0%} pipeline bubble")
-        print(f"   {_bytes(sum(each.memory))} per rank: {parts}")
-        print(f"   {shlex.join(each.overrides)}")
+def estimate_as_json(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "layout": dataclasses.asdict(estimate.layout),
+        "bytes_per_rank": {part: round(size) for part, size in estimate.memory._asdict().items()},
+        **estimate.speed._asdict(),
+        "fits": estimate.fits,
+        "overrides": estimate.overrides,
+    }
 
 
-def _bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+def print_advice(job: Job, advice: Advice) -> None:
+    print_assumptions(job)
+    print("Time the first few before a long run.")
+    for number, each in enumerate(advice.suggestions, 1):
+        print_estimate(job, f"{number}.", each)
+    for kind, baseline in advice.baselines.items():
+        if baseline:
+            print_estimate(job, f"{_BASELINES[kind]}:", baseline)
+        else:
+            print(f"\n{_BASELINES[kind]}: none divides both the model and its batches.")
+
+
+def print_assumptions(job: Job) -> None:
+    samples = job.samples
+    media = "".join(f", {units:.3g} item(s) of {name}" for name, units in samples.units.items())
+    print(
+        f"Estimates for {job.ranks:,} GPU(s) of {job.gpu.memory_gb:g} GB and {job.gpu.tflops:g} TFLOP/s, {job.ranks_per_node} to a node."
+    )
+    print(
+        f"A step has {job.global_batch_size:,} samples. Each has {samples.tokens:,} tokens (at most {samples.longest:,}; {samples.target_share:.0%} targets){media}."
+    )
+    print(printable(f"That is from {samples.origin}."))
+
+
+def print_estimate(job: Job, label: str, estimate: Estimate) -> None:
+    parts = ", ".join(f"{part} {bytes_shown(size)}" for part, size in estimate.memory._asdict().items())
+    print(f"\n{label} {_described(job, estimate.layout)}")
+    print(f"   {estimate.speed.step_s:.3g} s per step, {estimate.speed.bubble:.0%} pipeline bubble")
+    print(f"   {bytes_shown(sum(estimate.memory))} per rank{'' if estimate.fits else ', which does not fit'}: {parts}")
+    if estimate.overrides:
+        print(f"   {shlex.join(estimate.overrides)}")
+
+
+def bytes_shown(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _described(job: Job, layout: Layout) -> str:
@@ -42,4 +71,4 @@ def _described(job: Job, layout: Layout) -> str:
     for name in job.config.model.encoders:
         own = layout.encoders.get(name)
         modules.append(f"{name} {own.placement} tp {own.tp} dp {own.dp}" if own else f"{name} on its first stage")
-    return "; ".join([*modules, f"order {layout.order}"])
+    return "; ".join([*modules, layout.data_parallel, f"order {layout.order}"])

@@ -1,5 +1,6 @@
 """Decodes a micro-batch's media into each encoder's input tensors."""
 
+import io
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -86,3 +87,17 @@ class LazyInputs(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+
+def thumbnail(corpus: SampleSource, sample_id: int, side: int = 160) -> bytes | None:
+    """Returns a PNG of at most `side` pixels of a sample's first image, or None if it has none that can be read."""
+    item = next((item for item in corpus.sample(sample_id).media if item.modality == "image"), None)
+    if not item:
+        return None
+    try:
+        image = MODALITIES[item.modality].decode(item, corpus.encoders[item.encoder], corpus.settings)
+    except Exception:  # Decoders raise many types for a damaged file.
+        return None
+    image.thumbnail((side, side))
+    image.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()

@@ -1,8 +1,10 @@
 """Gives generation a prompt as training would write it, and the tokens at which an answer ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
+import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from ..chat.samples import SampleTokenizer
@@ -13,7 +15,7 @@ from ..records.base import Conversation, Turn
 from ..records.conversations import with_media
 from ..records.media_finder import MediaFinder
 from ..records.record import as_text
-from ..sample import Sample
+from ..sample import Sample, SampleSource
 from ..settings import DataError, DataSettings
 from .collate import MicroBatch, collate
 from .decode import decode_media
@@ -27,12 +29,13 @@ class _Prompt:
     settings: DataSettings
     encoders: dict[str, MediaEncoder]
     pad_id: int
+    name: str = "the prompt"
 
     def sample(self, sample_id: int) -> Sample:
         return self.prompt
 
     def name_of(self, sample_id: int) -> str:
-        return "the prompt"
+        return self.name
 
 
 def prompt_batch(
@@ -53,8 +56,22 @@ def prompt_batch(
         sample, _ = samples.conversation(Conversation(tuple(turns), files), prompt=True)
     except DataError as error:
         raise DataError(f"the prompt: {error}") from error
-    source = _Prompt(sample, settings, dict(encoders), samples.vocabulary.pad_id)
-    inputs, failed = decode_media(source, [0], encoders)
+    return _collated(_Prompt(sample, settings, dict(encoders), samples.vocabulary.pad_id))
+
+
+def answer_prompts(corpus: SampleSource, sample_id: int) -> Iterator[tuple[MicroBatch, list[int]]]:
+    """Yields, for each answer that a conversation trains on, all that goes before it, and its tokens."""
+    sample, name = corpus.sample(sample_id), corpus.name_of(sample_id)
+    edges = np.flatnonzero(np.diff(sample.targets, prepend=False, append=False)).tolist()
+    for first, end in batched(edges, 2):  # Of the targets, each of which follows the token at its index.
+        media = tuple(item for item in sample.media if item.start <= first)
+        prompt = Sample(sample.tokens[: first + 2], np.zeros(first + 1, dtype=np.bool_), media)
+        source = _Prompt(prompt, corpus.settings, corpus.encoders, corpus.pad_id, name)
+        yield _collated(source), sample.tokens[first + 1 : end + 1].tolist()
+
+
+def _collated(source: _Prompt) -> MicroBatch:
+    inputs, failed = decode_media(source, [0], source.encoders)
     if failed:
         raise DataError(failed[0])
     return collate(source, [0], 1, inputs)

@@ -63,7 +63,10 @@ def index_identity(
 
     return [
         _VERSION,
-        [[source.model_dump(exclude={"weight"}), [each.identity for each in files]] for source, files in sources],
+        [
+            [source.model_dump(exclude={"weight", "name"}), [each.identity for each in files]]
+            for source, files in sources
+        ],
         settings.model_dump(include=_SETTINGS),
         [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)],
         [[name, e.modality, e.sampling_rate, e.max_size, e.identity, *layouts(e)] for name, e in encoders.items()],

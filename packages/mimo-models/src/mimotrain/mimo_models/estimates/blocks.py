@@ -43,6 +43,11 @@ def stage_block_costs(settings: LanguageSettings, pp: int, vpp: int, stage: int)
     return [cost for chunk in chunks[stage::pp] for cost in chunk]
 
 
+def adapter_weights(settings: LanguageSettings) -> int:
+    """Returns the weights in all of LoRA's adapters."""
+    return settings.lora.rank * sum(map(sum, settings.adapted_layers.values())) if settings.lora else 0
+
+
 def _attention(settings: LanguageSettings) -> BlockCost:
     width, family = settings.hidden_size, settings.family
     queries, keys = settings.num_attention_heads * settings.head_size, settings.kv_heads * settings.head_size

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..families.base.settings import TransformerSettings
 from ..settings import ModelSettings
-from .blocks import block_costs
+from .blocks import adapter_weights, block_costs
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,13 @@ def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
 
 def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
     """Returns the FLOPs of training, which repeats a product for each of its two gradients that is needed."""
-    forward, passes = _forward_flops(model, vocab_size), 2 if model.language.frozen else 3
+    forward, passes = _forward_flops(model, vocab_size), 2 if model.language.frozen or model.language.lora else 3
     encoders = model.encoders.items()
+    always_thrice = 2 * adapter_weights(model.language) + sum(
+        block.state_flops for block in block_costs(model.language)
+    )
     return Flops(
-        per_token=passes * forward.per_token + 3 * sum(block.state_flops for block in block_costs(model.language)),
+        per_token=passes * forward.per_token + 3 * always_thrice,
         per_pair=3 * forward.per_pair,
         per_target=passes * forward.per_target,
         tower={name: forward.tower[name] * (1 if e.frozen else 3) for name, e in encoders},

@@ -1,4 +1,4 @@
-"""The bytes that a rank needs for a module, under the distributed optimizer.
+"""The bytes that a rank needs for a module.
 
 Those of weights, gradients and the optimizer's state are counted. Those of activations are estimated.
 """
@@ -36,6 +36,7 @@ def language_memory(
     micro_batches: int,
     recompute: bool,
     value_bytes: int,
+    wrapper: str = "distributed_optimizer",
 ) -> Memory:
     """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples."""
     settings = description.settings.language
@@ -49,7 +50,10 @@ def language_memory(
     if stage == pp - 1:
         activations += 10 * min(LOGITS_AT_ONCE, tokens * description.vocab_size / tp)
     count = language_parameters(description, tp, ep, pp, vpp, stage)
-    return _with_state(count, dp * cp, ep, value_bytes, activations)
+    # An FSDP holds the embedding and the output layer whole, and gathers one layer while it computes another.
+    tables = (2 - description.tied_embeddings) * description.padded_vocab_size(tp) * settings.hidden_size / tp
+    gathered = tables + 2 * (sum(count) - tables) / settings.num_layers
+    return _with_state(count, dp * cp, ep, value_bytes, activations, wrapper, gathered)
 
 
 def encoder_memory(
@@ -62,6 +66,7 @@ def encoder_memory(
     micro_batches_in_flight: int,
     recompute: bool,
     value_bytes: int,
+    wrapper: str = "distributed_optimizer",
 ) -> Memory:
     """Returns what a rank needs for an encoder that lies whole on one stage."""
     settings = description.settings.encoders[name]
@@ -70,7 +75,8 @@ def encoder_memory(
     per_token = _saved_values(settings, layers, recompute) * (1 + 1 / tp) / 2
     features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
-    return _with_state(encoder_parameters(description, name, tp), replicas, 1, value_bytes, activations)
+    count = encoder_parameters(description, name, tp)
+    return _with_state(count, replicas, 1, value_bytes, activations, wrapper, 2 * sum(count) / settings.used_layers)
 
 
 def _saved_values(settings: TransformerSettings, layers: float, recompute: bool) -> float:
@@ -80,7 +86,13 @@ def _saved_values(settings: TransformerSettings, layers: float, recompute: bool)
     return layers * 2 * settings.hidden_size + block if recompute else layers * block
 
 
-def _with_state(count: ParameterCount, replicas: int, ep: int, value_bytes: int, activations: float) -> Memory:
+def _with_state(
+    count: ParameterCount, replicas: int, ep: int, value_bytes: int, activations: float, wrapper: str, gathered: float
+) -> Memory:
+    """`gathered` is the number of parameters that an FSDP holds whole at one time."""
+    parameters, trained = sum(count), count.trainable + count.experts
+    own = trained if wrapper == "ddp" else (count.trainable + count.experts * ep) / replicas
+    if wrapper in ("torch_fsdp2", "megatron_fsdp"):
+        parameters, trained = own + count.frozen / replicas + gathered, own + gathered * trained / parameters
     # Gradients are fp32, as are Adam's two moments and, under bf16, the master weights.
-    optimizer = (count.trainable + count.experts * ep) / replicas * (8 if value_bytes == 4 else 12)
-    return Memory(sum(count) * value_bytes, 4 * (count.trainable + count.experts), optimizer, activations)
+    return Memory(parameters * value_bytes, 4 * trained, own * (8 if value_bytes == 4 else 12), activations)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..description import ModelDescription
-from .blocks import stage_block_costs
+from .blocks import adapter_weights, stage_block_costs
 
 
 class ParameterCount(NamedTuple):
@@ -27,6 +27,8 @@ def language_parameters(
     dense = sum(block.split / tp + block.replicated for block in blocks)
     dense += tables * description.padded_vocab_size(tp) * width / tp + last * width
     held = sum(block.experts for block in blocks) / (tp * ep)
+    if settings.lora:  # Evenly over the stages. tp splits about half of an adapter.
+        return ParameterCount(dense + held, adapter_weights(settings) * (1 + 1 / tp) / 2 / pp)
     return ParameterCount(dense + held, 0) if settings.frozen else ParameterCount(0, dense, held)
 
 

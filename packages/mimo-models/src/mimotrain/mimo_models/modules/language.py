@@ -1,6 +1,6 @@
 """The language model: megatron-core's `HybridModel`, fed packed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from itertools import islice
 
 import torch
@@ -20,6 +20,8 @@ from torch import Tensor
 from ..description import ModelDescription, layers_by_stage
 from ..layers.attention.context_parallel import own_part
 from ..layers.attention.rotary import mrope_axes, rotation_table
+from ..layers.attention.self_attention import CausalAttention
+from ..layers.delta_net.layer import GatedDeltaNet
 from ..layers.linear import Embedding
 from ..layers.norms import Norm
 from ..layers.output_layer import OutputLayer, Targets
@@ -105,8 +107,9 @@ class LanguageModel(HybridModel):
                 width = max(hidden.size(-1), features.size(-1))
                 hidden = _widened(hidden, width).index_copy(0, positions, _widened(features, width).unsqueeze(1))
             hidden = own_part(hidden, cp)
-            if self.config.expert_model_parallel_size > 1 and torch.is_grad_enabled():
+            if (self.config.expert_model_parallel_size > 1 or self.settings.lora) and torch.is_grad_enabled():
                 # Frozen, and without media, this rank would skip a backward pass whose exchanges its peers enter.
+                # And a recomputed layer has none, even for its adapters, unless its input needs a gradient.
                 hidden.requires_grad_()
             if self.config.sequence_parallel:
                 hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
@@ -133,6 +136,33 @@ class LanguageModel(HybridModel):
         self.eval()(tokens, positions, torch.tensor([0, length]), tokens, indices == length - 1, media)
         assert self.first_choices is not None
         return int(self.first_choices[0, -1])
+
+    def generate(
+        self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = (), position_ids: Tensor | None = None
+    ) -> Generator[int, None, None]:
+        """Yields what `next_token` would give, again and again, at the cost of one token each. Close it when done."""
+        layers = [module for module in self.eval().modules() if isinstance(module, CausalAttention | GatedDeltaNet)]
+        positions = torch.arange(tokens.size(1), device=tokens.device)[None] if position_ids is None else position_ids
+        try:
+            for layer in layers:
+                layer.past = ()
+            while True:
+                length = tokens.size(1)
+                with torch.no_grad():
+                    self(
+                        tokens,
+                        positions,
+                        torch.tensor([0, length]),
+                        tokens,
+                        torch.arange(length)[None] == length - 1,
+                        media,
+                    )
+                assert self.first_choices is not None
+                tokens, positions, media = self.first_choices[:, -1:], positions.max().view(1, 1) + 1, ()
+                yield int(tokens)
+        finally:
+            for layer in layers:
+                layer.past = None
 
     def _rotation_table(self, position_ids: Tensor) -> Tensor:
         self.frequencies = self.frequencies.to(position_ids.device)

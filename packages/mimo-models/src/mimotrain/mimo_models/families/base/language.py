@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from ...huggingface.weight_map import WeightMap, weights
 from .family import ModuleFamily, require
+from .lora import LoraSettings
 from .rope_scaling import RopeScaling
 from .settings import SIZES, TransformerSettings, write_sizes
 from .whole import WholeFamily
@@ -98,6 +99,8 @@ class LanguageSettings(TransformerSettings):
     """Size of one of its value heads. Default: linear_key_head_dim."""
     linear_conv_kernel_dim: PositiveInt | None = None
     """Tokens that its convolution spans. Default: 4."""
+    lora: LoraSettings | None = None
+    """Train low-rank adapters, and leave the rest of the language model as it is."""
 
     @field_validator("architecture")
     @classmethod
@@ -176,6 +179,26 @@ class LanguageSettings(TransformerSettings):
         ]
 
     @property
+    def adapted_layers(self) -> dict[str, tuple[int, int]]:
+        """The linear layers that have an adapter, by their logical names, each with its outputs and inputs."""
+        if not self.lora:
+            return {}
+        family, targets = self.family, self.lora.targets
+        names = family.linear_names
+        return {
+            f"layers.{index}.{name}": shape
+            for index, block in enumerate(self.blocks)
+            for name, shape in family.linear_layers(block).items()
+            if not targets or names[name] in targets
+        }
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.lora and self.frozen:
+            raise ValueError("frozen would freeze lora's adapters too, and lora leaves the rest alone. Remove frozen")
+        return self
+
+    @property
     def derived(self) -> dict[str, Any]:
         return super().derived | {
             "rotary_percent": self.rotary_percent or self.family.rotary_percent,
@@ -212,6 +235,10 @@ class LanguageSettings(TransformerSettings):
                 f"rotary embeddings need an even number of channels, but rotary_percent leaves {self.rotary_size} "
                 f"of each head's {self.head_size}. Change rotary_percent or kv_channels"
             )
+        if self.lora and self.lora.targets:
+            known = sorted(set(self.family.linear_names.values()))
+            for target in sorted(set(self.lora.targets) - set(known)):
+                raise ValueError(f"lora.targets has {target}, which is none of this model's {', '.join(known)}")
         return self
 
 
@@ -274,6 +301,34 @@ class LanguageFamily(ModuleFamily[LanguageSettings]):
             if block.linear_attention:
                 sizes["linear_num_key_heads"] = settings.delta_net.linear_num_key_heads
         return sizes
+
+    def linear_layers(self, block: Block) -> dict[str, tuple[int, int]]:
+        """Returns the outputs and inputs of each linear layer in a block that can take an adapter."""
+        settings, width = self.settings, self.settings.hidden_size
+        if block.linear_attention:
+            sizes, heads = settings.delta_net, settings.delta_net.linear_num_value_heads
+            values = sizes.value_width
+            outputs = {"qkv": 2 * sizes.key_width + values, "gate": values, "beta": heads, "decay": heads}
+            mixer = "linear_attention"
+        else:
+            values, keys = settings.num_attention_heads * settings.head_size, settings.kv_heads * settings.head_size
+            outputs = {"query": values * (1 + self.attention_output_gate), "key": keys, "value": keys}
+            mixer = "attention"
+        layers = {f"{mixer}.{name}": (size, width) for name, size in outputs.items()}
+        layers[f"{mixer}.output"] = width, values
+        mlp, inner = ("mlp.shared_expert", settings.shared_expert_size) if block.experts else ("mlp", settings.ffn_size)
+        if inner:
+            layers |= {f"{mlp}.gate": (inner, width), f"{mlp}.up": (inner, width), f"{mlp}.down": (width, inner)}
+        return layers
+
+    @property
+    def linear_names(self) -> dict[str, str]:
+        """transformers' name for each of the `linear_layers` that some block has."""
+        keys, names = (
+            self.weight_map.keys,
+            (name for block in set(self.settings.blocks) for name in self.linear_layers(block)),
+        )
+        return {name: keys[f"layers.*.{name}.weight"].split(".")[-2] for name in names}
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> "Tensor | None":
         import torch

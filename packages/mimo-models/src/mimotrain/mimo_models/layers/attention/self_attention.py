@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region, checkpoint
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.utils import ensure_params_ready
@@ -25,6 +26,8 @@ class CausalAttention(_Attention):
         super().__init__(*args, **kwargs)
         self.split_and_rotate = SplitAndRotate()
         self.output_gate = _OutputGate()
+        self.past: tuple[Tensor, ...] | None = None
+        """In generation, the keys and values of one sample so far. After the first call, each has one token."""
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
         """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`."""
@@ -39,7 +42,13 @@ class CausalAttention(_Attention):
         query, key, value, *gates = self.split_and_rotate(mixed, rotary_pos_emb, self._head_norms(), gated)
         if sharing > 1:
             query, *gates = (x.chunk(sharing, dim=1)[tp.rank() % sharing] for x in (query, *gates))
-        output = self._attend(query, key, value, attention_mask)
+        if self.past:
+            self.past = key, value = torch.cat([self.past[0], key]), torch.cat([self.past[1], value])
+            output = self._attend(query[None], key[None], value[None], None)[0]
+        else:
+            output = self._attend(query, key, value, attention_mask)
+            if self.past is not None:
+                self.past = key, value
         if gated:
             output = self.output_gate(output, *gates)
         return self.linear_proj(output.flatten(1).unsqueeze(1))

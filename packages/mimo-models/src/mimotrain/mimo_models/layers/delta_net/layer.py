@@ -21,7 +21,7 @@ from ..attention.context_parallel import heads_to_tokens, tokens_to_heads
 from ..fusion import Fusion
 from ..kernels import delta_rule
 from ..norms import rms_norm
-from .rule import chunked_delta_rule
+from .rule import chunked_delta_rule, delta_rule_step, delta_rule_with_state
 
 
 class GatedDeltaNet(torch.nn.Module):
@@ -36,6 +36,8 @@ class GatedDeltaNet(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.cp, tp = pg_collection.cp, pg_collection.tp.size()
+        self.past: tuple[Tensor, ...] | None = None
+        """In generation, one sample's last inputs to the convolution, and its state."""
         self.recompute = config.recompute_granularity
         self.key_size, self.value_size = config.linear_key_head_dim, config.linear_value_head_dim
         self.key_heads, value_heads = config.linear_num_key_heads // tp, config.linear_num_value_heads // tp
@@ -64,8 +66,10 @@ class GatedDeltaNet(torch.nn.Module):
             weights = [self._shares(*pair)[cp.rank()] for pair in zip(weights, sections, strict=True)]
         rule = delta_rule(mixed.device, mixed.dtype, self.key_size, self.value_size)
         mix = functools.partial(self._mix, rule, tuple(attention_mask.tolist()))
+        if self.past is not None:
+            output = self._mix_with_past(mixed, *weights)
         # The plain rule would keep several times what the rest of the block does.
-        if self.recompute == "selective" or (self.recompute is None and rule is chunked_delta_rule):
+        elif self.recompute == "selective" or (self.recompute is None and rule is chunked_delta_rule):
             output = checkpoint(mix, mixed, *weights, use_reentrant=False, preserve_rng_state=False)
         else:
             output = mix(mixed, *weights)
@@ -84,6 +88,19 @@ class GatedDeltaNet(torch.nn.Module):
 
     def _mix(self, rule: Callable[..., Tensor], bounds: tuple[int, ...], mixed: Tensor, *weights: Tensor) -> Tensor:
         """Returns the delta rule's output for the whole row and the heads in `mixed`, [tokens, heads x value size]."""
+        return rule(*self._inputs_of_rule(bounds, mixed, *weights), bounds).flatten(1)
+
+    def _mix_with_past(self, mixed: Tensor, *weights: Tensor) -> Tensor:
+        """Does what `_mix` does for a prompt, and after that for one more token at a time."""
+        recent = torch.cat([self.past[0], mixed]) if self.past else mixed
+        inputs = self._inputs_of_rule((0, len(recent)), recent, *weights)
+        output, state = (
+            delta_rule_step(self.past[1], *(x[-1] for x in inputs)) if self.past else delta_rule_with_state(*inputs)
+        )
+        self.past = recent[-len(weights[0]) :], state
+        return output.to(mixed.dtype).flatten(1)
+
+    def _inputs_of_rule(self, bounds: tuple[int, ...], mixed: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         taps, a_log, dt_bias = weights
         heads, channels = len(a_log), taps.size(1)
         qkv, beta, decay = mixed.split([channels, heads, heads], dim=1)
@@ -92,7 +109,7 @@ class GatedDeltaNet(torch.nn.Module):
         query, key, value = qkv.split([(channels - values) // 2, (channels - values) // 2, values], dim=1)
         query, key = (x.unflatten(1, (-1, self.key_size)) for x in (query, key))
         log_decay = -a_log.float().exp() * F.softplus(decay.float() + dt_bias)
-        return rule(query, key, value.unflatten(1, (heads, -1)), log_decay, beta.sigmoid(), bounds).flatten(1)
+        return query, key, value.unflatten(1, (heads, -1)), log_decay, beta.sigmoid()
 
 
 def _split_parameter(*shape: int) -> torch.nn.Parameter:

@@ -83,6 +83,31 @@ def chunked_delta_rule(
     return output.to(dtype).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1).index_select(0, plan.scatter)
 
 
+def delta_rule_with_state(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the output for one sample, and its final state, [value heads, key size, value size]."""
+    length, size = len(key), key.size(2)
+    # Further tokens that neither decay nor write, and whose queries are the unit vectors, read the state row by row.
+    probes = torch.eye(size, device=key.device).unsqueeze(1).expand(-1, key.size(1), -1)
+    others = (torch.cat([x.float(), x.new_zeros(size, *x.shape[1:])]) for x in (key, value, log_decay, beta))
+    key, value, log_decay, beta = others
+    output = chunked_delta_rule(torch.cat([query, probes]), key, value, log_decay, beta, (0, length + size))
+    return output[:length], output[length:].transpose(0, 1) * size**0.5
+
+
+def delta_rule_step(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns what `delta_rule_with_state` does for one more token, whose inputs lack the axis of tokens."""
+    query, key = (
+        _unit_length(x.float()).repeat_interleave(len(value) // len(x), dim=0).unsqueeze(1) for x in (query, key)
+    )
+    state = state * log_decay.exp()[:, None, None]
+    state = state.baddbmm(key.mT, (value.unsqueeze(1) - key @ state) * beta[:, None, None])
+    return (query @ state).transpose(0, 1) * key.size(2) ** -0.5, state
+
+
 def _unit_length(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 

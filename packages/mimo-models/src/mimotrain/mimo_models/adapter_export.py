@@ -1,0 +1,113 @@
+"""Writes LoRA's adapters as a folder that peft loads."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .errors import ModelError
+from .export import Export
+from .families.base.lora import LORA_A, LORA_B
+from .families.base.whole import WholeFamily
+from .huggingface import saved_folder
+from .huggingface.files import read_config
+from .huggingface.weight_map import KeyFinder
+
+_PEFT_PREFIX = "base_model.model."
+
+
+def write_adapter(model: Export, folder: Path, source: str | None, final_folder: Path) -> list[str]:
+    """Writes the folder, which is later moved to `final_folder`, and returns notes for the user.
+
+    `source` names the pretrained model, if every module started from it. The adapters are for that model if they and
+    the trained parts of its encoder are all that differs. Otherwise their base is written too.
+    """
+    settings = model.description.settings
+    lora, language = settings.language.lora, settings.language
+    if not (lora and language.family.exports):
+        raise ModelError("transformers has no class for this model, and so peft cannot hold its adapters.")
+    folder.mkdir(parents=True)
+    base = _skeleton(str(language.from_pretrained)) if source else None
+    trained = _trained_modules(model, base) if base and _is_unchanged(model) else None
+    notes = []
+    if trained is None:
+        notes = model.without_adapters().write(folder / "base")
+        inner = "base" if (folder / "base/config.json").exists() else "base/language"
+        base, source, trained = _skeleton(str(folder / inner)), str(final_folder / inner), {}
+        notes.insert(0, f"No pretrained model has the weights that the adapters go with, so they are in {inner}.")
+
+    finder, weights, targets = KeyFinder(language.family.weight_map, _keys(base)), dict(trained), []
+    for layer in language.adapted_layers:
+        targets.append(str(finder.key_of(f"{layer}.weight")).removesuffix(".weight"))
+        for ours, theirs in ((LORA_A, "lora_A"), (LORA_B, "lora_B")):
+            weights[f"{targets[-1]}.{theirs}.weight"] = model.read(f"language.{layer}{ours}")
+    save_file(
+        {_PEFT_PREFIX + key: x.to(model.dtype) for key, x in weights.items()}, folder / "adapter_model.safetensors"
+    )
+    config = {
+        "peft_type": "LORA",
+        "task_type": None if hasattr(base.config, "vision_config") else "CAUSAL_LM",
+        "auto_mapping": {"base_model_class": type(base).__name__, "parent_library": "transformers"},
+        "base_model_name_or_path": source,
+        "r": lora.rank,
+        "lora_alpha": lora.scale * lora.rank,
+        "target_modules": targets,
+        "modules_to_save": sorted({key.rpartition(".")[0] for key in trained}) or None,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if not notes:
+        model.write_processor(folder)
+    saved_folder.follow_umask(folder)
+    return [f"{folder.name}: load it with peft's PeftModel, on the {type(base).__name__} in {source}.", *notes]
+
+
+def _skeleton(source: str) -> Any:
+    """Returns the model that a folder holds, without its weights."""
+    config = read_config(source)
+    whole = WholeFamily.by_model_type().get(config.model_type)
+    with torch.device("meta"):
+        return (
+            getattr(transformers, whole.model_class)(config)
+            if whole
+            else transformers.AutoModelForCausalLM.from_config(config)
+        )
+
+
+def _keys(model: Any) -> list[str]:
+    return list(model.state_dict())
+
+
+def _is_unchanged(model: Export) -> bool:
+    """Tells whether the settings are those of the pretrained model, also where they may depart from them."""
+    settings = model.description.settings
+    stored = settings.language.read_pretrained(str(settings.language.from_pretrained))
+    if (stored["vocab_size"], stored["rope_scaling"]) != (model.description.vocab_size, settings.language.rope_scaling):
+        return False
+    for name, encoder in settings.encoders.items():
+        theirs = encoder.read_pretrained(str(encoder.from_pretrained))
+        usual = {"feature_layer": -1, "keep_class_token": False, "pad_to_square": False}
+        if not settings.has_pretrained_projector(name) or any(
+            getattr(encoder, k) != theirs.get(k, x) for k, x in usual.items()
+        ):
+            return False
+    return len(settings.encoders) <= 1
+
+
+def _trained_modules(model: Export, base: Any) -> dict[str, Tensor] | None:
+    """Returns the trained weights of the encoder by their keys, or None if peft cannot replace their modules."""
+    weights = {}
+    for name, encoder in model.description.settings.encoders.items():
+        whole = WholeFamily.by_model_type()[base.config.model_type]
+        finder = KeyFinder(replace(encoder.family.weight_map, outside=whole.projector_keys), _keys(base))
+        for logical in (each for each in model.names if each.startswith(f"{name}.")):
+            own_name = logical.removeprefix(f"{name}.")
+            if not (encoder.projector.frozen if own_name.startswith("projector.") else encoder.frozen):
+                if not (key := finder.key_of(own_name)) or any(base.get_submodule(key.rpartition(".")[0]).children()):
+                    return None
+                weights[key] = model.read(logical)
+    return weights
