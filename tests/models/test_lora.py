@@ -49,7 +49,7 @@ def test_steps_match_peft_s_from_the_same_start_and_both_exports_load(tmp_path, 
     overrides = (
         f"{LORA} model.language.lora.targets={targets} model.encoders.image.frozen=true optimizer.weight_decay=0"
     )
-    overrides += " optimizer.clip_grad=0 optimizer.adam_eps=1e-4 optimizer.lr=3e-3"
+    overrides += " optimizer.clip_grad=0 optimizer.adam_eps=1e-3 optimizer.lr=3e-3"
     train(job, f"{overrides} optimizer.lr=0 train.train_iters=1", output="start")
     outcome = train(job, f"{overrides} train.train_iters=3", output="run")
     for run, name, *flags in (("start", "first", "--adapter"), ("run", "last", "--adapter"), ("run", "merged")):
@@ -62,7 +62,7 @@ def test_steps_match_peft_s_from_the_same_start_and_both_exports_load(tmp_path, 
     )
     trained = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
     assert sum(map(torch.numel, trained)) == sum(map(torch.numel, outcome.grads[0].values()))
-    optimizer = torch.optim.AdamW(trained, lr=3e-3, eps=1e-4, weight_decay=0)
+    optimizer = torch.optim.AdamW(trained, lr=3e-3, eps=1e-3, weight_decay=0)
     for step in outcome.steps:
         optimizer.zero_grad()
         (loss := their_losses(theirs, processor, job).mean()).backward()

@@ -53,7 +53,8 @@ def _start_adapters(boxes: list[ShardedTensor], description: ModelDescription, s
     for box in boxes:
         name = box.key.removeprefix("weight/")
         if name.rpartition(".")[2].startswith("lora_"):
-            box.data.copy_(initial(Piece(name, box.global_shape, box.global_slice(), slice(0, 0))))
+            sides = tuple(slice(at, at + size) for at, size in zip(box.global_offset, box.local_shape, strict=True))
+            box.data.copy_(initial(Piece(name, box.global_shape, sides, slice(0, len(box.data)))))
         else:
             others.append(box)
     return others

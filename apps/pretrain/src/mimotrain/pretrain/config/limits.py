@@ -23,7 +23,7 @@ _LARGEST = {
     r"parallel\..*(tp|pp|cp|ep|dp|instances)": MOST_RANKS,
     r"parallel\.distributed_timeout_minutes": 10**6,
     r"(train|optimizer)\.\w+_(iters|samples|epochs)": 10**15,
-    r"(train|optimizer)\.\w+_tokens": 10**18,
+    r"(train|optimizer)\.\w+_tokens": 10**20,
 }
 _PATTERNS = {re.compile(pattern): largest for pattern, largest in _LARGEST.items()}
 

@@ -39,7 +39,7 @@ class Plan:
     def layout(
         config: Config, world_size: int, consumed: int = 0, history: Sequence[tuple[int, int, int]] = ()
     ) -> tuple[RankMap, BatchSchedule]:
-        """Returns the parts that need no data. Raises if the layout is impossible, or cannot share the coming batches."""
+        """Returns the parts that need no data. Raises if the layout is impossible, or cannot share the batches."""
 
         def schedule_for(dp: int) -> BatchSchedule:
             schedule = BatchSchedule(

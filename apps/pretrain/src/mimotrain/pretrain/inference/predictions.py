@@ -20,7 +20,7 @@ type Prediction = dict[str, Any]
 
 
 def predict(session: Session, loader: StepLoader, limit: int) -> list[Prediction]:
-    """Returns every answer's prediction, in the data's order. Ranks, which each hold the whole model, share the work."""
+    """Returns every answer's prediction, in the data's order. Ranks with the whole model share the work."""
     corpus, world, stop_ids = loader.corpus, session.world, end_of_turn_ids(session.tokenizer)
 
     def text(tokens: Sequence[int]) -> str:

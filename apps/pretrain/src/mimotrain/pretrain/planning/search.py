@@ -49,7 +49,7 @@ class Advice:
 
 
 def suggest(job: Job, count: int = 5) -> Advice:
-    """Returns up to `count` suggestions. No two differ only in micro-batch size, order, interleaving or recomputation."""
+    """Returns up to `count` layouts. No two differ only in micro-batch size, order, interleaving or recomputation."""
     estimates = [Estimate.of(job, layout) for layout in _layouts(job)]
     estimates.sort(key=lambda each: (False, each.speed.step_s) if each.fits else (True, sum(each.memory)))
 

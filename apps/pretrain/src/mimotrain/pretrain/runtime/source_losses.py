@@ -16,7 +16,7 @@ type Step = Callable[[Iterator[MicroBatch], Stage], tuple[Any, LossFunction]]
 
 
 def with_source_losses(step: Step, corpus: Corpus) -> Step:
-    """Returns a step that also reports `loss/NAME`: its output, taken as per-token losses, over that source's targets."""
+    """Returns a step that also reports `loss/NAME`: its per-token losses over that source's targets."""
     if not any(source.name for source, _ in corpus.sources):
         return step
 

@@ -31,7 +31,7 @@ def estimate_as_json(estimate: Estimate) -> dict[str, Any]:
 
 def print_advice(job: Job, advice: Advice) -> None:
     print_assumptions(job)
-    print("Time the first few before a long run.")
+    print("Time the first few layouts before a long run.")
     for number, each in enumerate(advice.suggestions, 1):
         print_estimate(job, f"{number}.", each)
     for kind, baseline in advice.baselines.items():
@@ -43,13 +43,11 @@ def print_advice(job: Job, advice: Advice) -> None:
 
 def print_assumptions(job: Job) -> None:
     samples = job.samples
-    media = "".join(f", {units:.3g} item(s) of {name}" for name, units in samples.units.items())
-    print(
-        f"Estimates for {job.ranks:,} GPU(s) of {job.gpu.memory_gb:g} GB and {job.gpu.tflops:g} TFLOP/s, {job.ranks_per_node} to a node."
-    )
-    print(
-        f"A step has {job.global_batch_size:,} samples. Each has {samples.tokens:,} tokens (at most {samples.longest:,}; {samples.target_share:.0%} targets){media}."
-    )
+    media, gpu = "".join(f", {units:.3g} item(s) of {name}" for name, units in samples.units.items()), job.gpu
+    tokens = f"{samples.tokens:,} tokens (at most {samples.longest:,}; {samples.target_share:.0%} targets)"
+    machines = f"{job.ranks:,} GPU(s) of {gpu.memory_gb:g} GB and {gpu.tflops:g} TFLOP/s"
+    print(f"Estimates for {machines}, {job.ranks_per_node} to a node, and steps of {job.global_batch_size:,} samples.")
+    print(f"A sample has {tokens}{media}.")
     print(printable(f"That is from {samples.origin}."))
 
 
