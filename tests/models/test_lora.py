@@ -79,6 +79,7 @@ def test_steps_match_peft_s_from_the_same_start_and_both_exports_load(tmp_path, 
 def test_the_default_targets_are_peft_s_linear_layers(job, tmp_path):
     base = stored(causal("qwen2"), tmp_path / "model")
     overrides = f"{LORA} model.encoders.image=null model.language.from_pretrained={tmp_path}/model data.valid=null"
+    overrides += " tokenizer=bytes"
     outcome = train(make_job(tmp_path, [0] * 8), overrides, output="run")
     frozen = base.num_parameters()
     trained, _ = peft.get_peft_model(

@@ -185,5 +185,6 @@ def test_baselines_and_fsdp_are_shown_and_an_idle_encoder_gets_few_ranks(capsys)
     plain, homogeneous = found["baselines"].values()
     assert (plain["layout"]["dp"], plain["fits"]) == (32, False) and not homogeneous["layout"]["encoders"]
     layouts = [each["layout"] for each in found["suggestions"]]
-    assert any("fsdp" in layout["data_parallel"] for layout in layouts)
     assert all(layout["tp"] * layout["cp"] * layout["pp"] * layout["dp"] > 28 for layout in layouts)
+    few = advice(capsys, "llava-stage2", "--suggest", "--nproc", 4, "--sample-tokens", 800, "--media-per-sample", 1)[0]
+    assert any("fsdp" in each["layout"]["data_parallel"] for each in few["suggestions"])

@@ -55,9 +55,9 @@ class Corpus:
     @property
     def fingerprint(self) -> Fingerprint:
         """Covers the samples' tokens, targets and media names, a blend's shares, and the tokenizer's vocabulary."""
-        manifest, shares = self._store.manifest, self.shares or [""] * len(self.sources)
+        manifest, shares = self._store.manifest, [*map(str, self.shares)] or [""] * len(self.sources)
         sources = [
-            SourceFingerprint(name=str(source), share=str(share), samples=len(ids), **hashes)
+            SourceFingerprint(name=str(source), share=share, samples=len(ids), **hashes)
             for (source, ids), share, hashes in zip(self.sources, shares, manifest["fingerprints"], strict=True)
         ]
         return Fingerprint(vocabulary_hash=manifest["vocabulary_hash"], sources=sources)

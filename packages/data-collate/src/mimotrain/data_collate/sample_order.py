@@ -20,7 +20,8 @@ def sample_ids(seed: int, size: int, consumed: int, count: int) -> list[int]:
     if size < 1 or consumed < 0 or count < 0:
         raise ValueError(f"size must be positive, and consumed and count not negative: got {size}, {consumed}, {count}")
     places = np.arange(consumed, consumed + count, dtype=np.uint64)
-    return _shuffled(*(np.full(count, value, dtype=np.uint64) for value in (seed % 2**64, size)), places).tolist()
+    seeds, sizes = (np.full(count, value, dtype=np.uint64) for value in (seed % 2**64, size))
+    return _shuffled(seeds, sizes, places).tolist()
 
 
 def _shuffled(seeds: Words, sizes: Words, places: Words) -> Words:
@@ -65,7 +66,8 @@ def blended_ids(
     def by_place(values: Iterable[int]) -> Words:
         return np.array([value % 2**64 for value in values], dtype=np.uint64).repeat(counts)
 
-    places = by_place(map(operator.sub, firsts, accumulate(counts, initial=0))) + np.arange(count, dtype=np.uint64)
+    places = np.arange(count, dtype=np.uint64)
+    places += by_place(map(operator.sub, firsts, accumulate(counts, initial=0)))
     seeds = by_place(seed + (number << 32) for number in range(len(sources)))
     ids = np.empty(count, dtype=np.uint64)
     ids[taken] = _shuffled(seeds, by_place(map(len, sources)), places) + by_place(source.start for source in sources)
@@ -74,12 +76,12 @@ def blended_ids(
 
 def _feistel(values: Words, keys: Words, shift: Words) -> Words:
     """Permutes the numbers of `2 * shift` bits with a Feistel network, keyed for each value."""
-    mask = (np.uint64(1) << shift) - np.uint64(1)
+    mask: Words = np.left_shift(np.uint64(1), shift) - np.uint64(1)
     left, right = values >> shift, values & mask
     for _ in range(_ROUNDS):
         keys = _mix(keys)
         # Added, not xored: xor reaches only the even permutations, which shows in small sets.
-        left, right = right, (left + _mix(right ^ keys)) & mask
+        left, right = right, np.bitwise_and(left + _mix(right ^ keys), mask)
     return left << shift | right
 
 

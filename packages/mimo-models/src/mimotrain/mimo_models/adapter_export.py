@@ -32,7 +32,7 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
     if not (lora and language.family.exports):
         raise ModelError("transformers has no class for this model, and so peft cannot hold its adapters.")
     folder.mkdir(parents=True)
-    base = _skeleton(str(language.from_pretrained)) if source else None
+    base: Any = _skeleton(str(language.from_pretrained)) if source else None
     trained = _trained_modules(model, base) if base and _is_unchanged(model) else None
     notes = []
     if trained is None:

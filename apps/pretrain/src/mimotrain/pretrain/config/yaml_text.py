@@ -48,7 +48,7 @@ def _check_size(text: str, where: str, keys: Collection[str]) -> None:
             if isinstance(event, yaml.AliasEvent):
                 if any(anchor == event.anchor for anchor, _ in opened):
                     raise ConfigError(f"{where}: *{event.anchor} holds itself.")
-                total += anchors.get(event.anchor, 1)
+                total += anchors.get(str(event.anchor), 1)
             elif isinstance(event, yaml.ScalarEvent):
                 total += 1
                 may_be_data &= not (len(opened) == 1 and event.value in keys)

@@ -31,11 +31,14 @@ class Samples:
     @classmethod
     def measured(cls, config: Config, corpus: "Corpus") -> Self:
         """Returns the means of the training data's index, with a blend's sources in their shares."""
-        index, shares = corpus.index, corpus.shares or [len(ids) / len(corpus) for _, ids in corpus.sources]
+        index, shares = (
+            corpus.index,
+            [*map(float, corpus.shares)] or [len(ids) / len(corpus) for _, ids in corpus.sources],
+        )
 
         def mean(column: Any) -> float:
             return sum(
-                float(share) * float(column[ids.start : ids.stop].mean())
+                share * float(column[ids.start : ids.stop].mean())
                 for share, (_, ids) in zip(shares, corpus.sources, strict=True)
             )
 

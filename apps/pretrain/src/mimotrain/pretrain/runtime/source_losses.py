@@ -28,7 +28,7 @@ def with_source_losses(step: Step, corpus: Corpus) -> Step:
             named = _by_source(losses, batch, corpus)  # First, because a loss function may change its input.
             returned = loss_function(losses)
             is_usual = isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], dict)
-            return (*returned[:2], named | returned[2]) if is_usual else returned
+            return (*returned[:2], {**named, **returned[2]}) if is_usual else returned
 
         return output, with_reports
 

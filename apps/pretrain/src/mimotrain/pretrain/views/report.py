@@ -37,7 +37,7 @@ _DASHES = ((), (4, 3), (1, 2), (6, 2, 1, 2))
 def page(runs: Sequence[LoggedRun]) -> str:
     """Returns the HTML of the report: a summary, a chart for each metric, and the settings."""
     logged = dict.fromkeys(name for run in runs for name in run.curves)
-    titles = {}
+    titles: dict[str, str] = {}
     for metric, title in _TITLES.items():
         titles |= {metric: title} if metric in logged else {}
         titles |= {
