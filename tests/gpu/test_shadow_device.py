@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import configured, long, make_job, parallel
 from shadow_device import DEVICE, ShadowDevice
+from whole_models import ragged_job, store_qwen, store_smolvlm
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import Hook, default_forward_step, pretrain
@@ -73,6 +74,15 @@ def test_a_step_keeps_to_the_device(job, model, nproc, layout, allowed):
     assert not any(mixes), f"host and device tensors mix:{listed(sum(mixes, Counter()))}"
     worst = max((step for rank in steps for step in rank), key=Counter.total)
     assert worst.total() == allowed, f"a step has these host synchronisations:{listed(worst)}"
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", long("qwen2_5_vl"), long("qwen3_5")])
+def test_a_whole_model_with_adapters_keeps_to_the_device(tmp_path, kind):
+    (store_smolvlm if kind == "smolvlm" else store_qwen)(tmp_path / "model", kind)
+    config = configured(ragged_job(tmp_path, "model"), "precision=bf16 model.language.lora.rank=2 data.valid=null")
+    [(mixes, [step])] = run_ranks(train_on_shadow_device, 1, config)
+    assert not mixes, f"host and device tensors mix:{listed(mixes)}"
+    assert step.total() == 2, f"a step has these host synchronisations:{listed(step)}"
 
 
 class ReadsInBackward(torch.autograd.Function):

@@ -1,18 +1,23 @@
-"""Every Python example in the manual runs."""
+"""Every Python example in the manual runs, and so does the tutorial."""
 
+import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from commands import run
+from whole_models import store_smolvlm
 
 from mimotrain.pgroups.testing import run_ranks
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md"), *ROOT.glob("apps/*/README.md")]
+TUTORIAL = ROOT / "docs/tutorial.md"
+PAGES = [*set(ROOT.glob("docs/*.md")) - {TUTORIAL}, *ROOT.glob("packages/*/README.md"), *ROOT.glob("apps/*/README.md")]
 EXAMPLES = {
     f"{page.relative_to(ROOT)}-{number}": code
     for page in sorted(PAGES)
@@ -33,3 +38,23 @@ def test_example(tmp_path, name):
         subprocess.run([sys.executable, script], check=True, timeout=300)
     else:
         run_ranks(run_script, 1, script)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[pytest.mark.long, pytest.mark.download])])
+def test_the_tutorial(tmp_path, real):
+    text, printed = TUTORIAL.read_text(), []
+    if not real:
+        store_smolvlm(tmp_path / "tiny", "idefics3")
+        text = text.replace("HuggingFaceTB/SmolVLM-256M-Instruct", "tiny").replace("edge: 128", "edge: 16")
+    for kind, block in re.findall(r"```(python|yaml|sh)\n(.*?)```", text, re.DOTALL):
+        if kind == "sh":
+            commands = (shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", " ").splitlines())
+            printed += [run(*words, cwd=tmp_path).stdout for words in commands]
+            continue
+        (file := tmp_path / ("shapes.yaml" if kind == "yaml" else "script.py")).write_text(block)
+        if kind == "python":
+            run_ranks(run_script, 1, file)
+    before, after = (json.loads(output) for output in printed if output.startswith("{"))
+    print(before, after)
+    assert after["valid_loss"] < before["valid_loss"] and any("resumed after step" in output for output in printed)
+    assert after["exact_match"] >= 0.9 * real

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 from commands import Command, finish, torchrun
 from crashing import crash_test
-from harness import assert_identical, configured, make_job, metric, parallel, reference, train
+from harness import assert_identical, configured, long, make_job, metric, parallel, reference, train
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError, Hook, RunError, default_forward_step, pretrain
@@ -177,5 +177,6 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(job, tmp_path):
     assert metric(tmp_path, "loss") == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits():
-    assert crash_test(kills=4, seed=0) >= 1
+@pytest.mark.parametrize("bitwise", [False, long(True)])
+def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(bitwise):
+    assert crash_test(kills=4, seed=0, bitwise=bitwise) >= 1

@@ -31,8 +31,8 @@ def run(workload: Workload, task: str, profile: bool = False) -> Timing:
         "optimizer": {"lr": LR, "lr_decay_style": "constant", "weight_decay": 0},
         "checkpoint": {"save": False},
     }
-    file = workload.folder / "ours.yaml"
-    file.write_text(json.dumps(common | (_dense(workload) if task == "dense" else _raced(workload, task))))
+    file, alone = workload.folder / "ours.yaml", {"dense": _dense, "qwen3_vl": _qwen3_vl}
+    file.write_text(json.dumps(common | (alone[task](workload) if task in alone else _raced(workload, task))))
     pretrain(load_config(file, workload.overrides), hooks=[StepTimer(), *[Profile(timing)] * profile])
     return timing
 
@@ -63,4 +63,29 @@ def _dense(workload: Workload) -> dict[str, Any]:
         "data": {"train": str(workload.folder / "train.txt"), "seq_length": length},
         "batch": {"micro_batch_size": 1, "global_batch_size": batch},
         "performance": {"compile": True},
+    }
+
+
+def _qwen3_vl(workload: Workload) -> dict[str, Any]:
+    """Returns the config of a random model of the qwen3-vl recipe's shape, on samples with one image of 640 x 480."""
+    recipe = load_config("qwen3-vl").model
+    language, image = (
+        each.model_dump(mode="json", exclude={"from_pretrained"})
+        for each in (recipe.language, recipe.encoders["image"])
+    )
+    if workload.tiny:
+        sizes = {"num_layers": 3, "hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 2}
+        language |= sizes | {"num_query_groups": 2, "vocab_size": None}
+        image |= sizes | {"options": {"deepstack_visual_indexes": [0, 1]}}
+    length, micro_batch = (400, 2) if workload.tiny else (1024, 4)
+    samples = {
+        "count": 512 if not workload.tiny else 8,
+        "mean_length": length,
+        "images_per_sample": 1,
+        "target_share": 0.5,
+    }
+    return {
+        "model": {"language": language, "encoders": {"image": image}},
+        "data": {"train": {"synthetic": samples}, "seq_length": 2 * length},
+        "batch": {"micro_batch_size": micro_batch, "global_batch_size": workload.batch},
     }

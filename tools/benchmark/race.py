@@ -46,9 +46,9 @@ def measure(workload: Workload, rivals: dict[str, Sequence[str]], rounds: int) -
             yield result
 
 
-def dense(workload: Workload) -> dict[str, Any]:
-    """Returns the rate of the 1.7B model, and its share of the GPU's peak."""
-    timing = isolated(ours.run, workload.threads, replace(workload, steps=min(workload.steps, 10)), "dense")
+def rate(workload: Workload, task: str) -> dict[str, Any]:
+    """Returns our rate on a task without a rival, dense or qwen3_vl, and its share of the GPU's peak."""
+    timing = isolated(ours.run, workload.threads, replace(workload, steps=min(workload.steps, 10)), task)
     gpu = gpu_named(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
     tflops = statistics.median(timing.tflops)
     return {"tflops": tflops, "mfu": gpu and tflops / gpu.tflops, "peak_gb": timing.peak_gb, "losses": timing.losses}
@@ -131,6 +131,6 @@ def _add_figures(result: dict[str, Any], workload: Workload, task: str, timings:
     for name, runs in timings.items():
         result["samples_per_s"][f"{task} {name}"] = workload.samples / statistics.median(t.seconds for t in runs)
         result["peak_gb"][f"{task} {name}"] = max(timing.peak_gb for timing in runs)
-    rate = statistics.median(tflops for timing in mine for tflops in timing.tflops)
-    result["share_of_matmul_rate"][task] = rate / result["matmul_tflops"]
+    ours_tflops = statistics.median(tflops for timing in mine for tflops in timing.tflops)
+    result["share_of_matmul_rate"][task] = ours_tflops / result["matmul_tflops"]
     result["our_compilations_while_timed"][task] = max(timing.compilations for timing in mine)

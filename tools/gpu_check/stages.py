@@ -35,10 +35,7 @@ class Stage:
 
 
 def digits(stage: Stage) -> None:
-    folder = stage.file.parent / "run"
-    command = [sys.executable, "-m", "mimotrain.pretrain", "train", "digits", "precision=bf16", f"output_dir={folder}"]
-    subprocess.run([*command, *["train.train_iters=12"] * stage.rehearsal], check=True)
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    lines = _train_digits(stage, "run", *["train.train_iters=12"] * stage.rehearsal)
     *_, last = (line for line in lines if "valid_accuracy" in line)
     accuracy, loss = last["valid_accuracy"], last["valid_loss"]
     stage.report(summary=f"accuracy {accuracy:.3f} after {last['step']} steps", accuracy=accuracy, loss=loss)
@@ -79,7 +76,41 @@ def stronger(stage: Stage) -> None:
 
 
 def dense(stage: Stage) -> None:
-    figures = race.dense(stage.workload())
+    _report_rate(stage, race.rate(stage.workload(), "dense"))
+
+
+def qwen3_vl(stage: Stage) -> None:
+    _report_rate(stage, race.rate(stage.workload(), "qwen3_vl"))
+
+
+def bitwise(stage: Stage) -> None:
+    common = (
+        "numerics=bitwise",
+        "model.language.hidden_dropout=0.1",
+        f"train.train_iters={4 if stage.rehearsal else 40}",
+    )
+    others = ["parallel.data_parallel=distributed_optimizer", "parallel.recompute_granularity=full"]
+    others += ["parallel.encoders.image.placement=colocated", f"train.exit_interval={2 if stage.rehearsal else 20}"]
+    if not stage.rehearsal and torch.cuda.device_count() > 1:
+        others += ["--nproc", "2"]
+    runs = [
+        _train_digits(stage, "alone", *common),
+        *(_train_digits(stage, "other", *common, *others) for _ in range(2)),
+    ]
+    alone, _, other = ([line["weights_hash"] for line in lines if "weights_hash" in line][-1] for lines in runs)
+    stage.report(summary=f"hashes {alone} and {other}", hashes=[alone, other])
+    if alone != other:
+        sys.exit("The run that was resumed, in another layout, has other weights.")
+
+
+def _train_digits(stage: Stage, name: str, *arguments: str) -> list[dict[str, Any]]:
+    folder = stage.file.parent / name
+    command = [sys.executable, "-m", "mimotrain.pretrain", "train", "digits", "precision=bf16", f"output_dir={folder}"]
+    subprocess.run([*command, *arguments], check=True)
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+
+
+def _report_rate(stage: Stage, figures: dict[str, Any]) -> None:
     share = f", {figures['mfu']:.1%} MFU" if figures["mfu"] else ""
     stage.report(summary=f"{figures['tflops']:.3g} TFLOP/s{share}, {figures['peak_gb']:.1f} GB", **figures)
 
@@ -111,7 +142,7 @@ def main(name: str, device: str, file: str) -> None:
         device="CPU (rehearsal)" if stage.rehearsal else torch.cuda.get_device_name(),
         versions={package: version(package) for package in ("torch", "transformers", "megatron-core")},
     )
-    {run.__name__: run for run in (digits, tests, multimodal, stronger, dense, profile)}[name](stage)
+    {run.__name__: run for run in (digits, tests, multimodal, stronger, dense, bitwise, qwen3_vl, profile)}[name](stage)
 
 
 if __name__ == "__main__":
