@@ -48,7 +48,7 @@ class LanguageSettings(TransformerSettings):
     """The `model.language` section of a config."""
 
     architecture: str = "llama"
-    """The model's family. docs/pretrained.md lists them."""
+    """The model's family. docs/language-models.md lists them."""
     num_query_groups: PositiveInt | None = None
     """Key and value heads. Default: num_attention_heads."""
     kv_channels: PositiveInt | None = None
