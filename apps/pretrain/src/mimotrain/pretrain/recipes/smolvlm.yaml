@@ -41,7 +41,7 @@ batch:
   global_batch_size: 16
 
 train:
-  train_iters: 80
+  train_iters: 140
 
 optimizer:
   lr: 1e-4
