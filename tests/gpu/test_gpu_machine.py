@@ -14,7 +14,7 @@ from mimotrain import pgroups
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import default_forward_step, pretrain
 from mimotrain.pretrain.checkpoints import store
-from mimotrain.pretrain.inference.evaluate import evaluate_checkpoint
+from mimotrain.pretrain.inference.evaluate import evaluate_model
 from mimotrain.pretrain.runtime.forward_step import with_state
 from mimotrain.pretrain.training import saving
 from mimotrain.pretrain.training.setup import set_up
@@ -61,7 +61,7 @@ def test_transformer_engine_s_router_and_adam_are_not_taken(job):
 def tf32_after_opening(config, checkpoint):
     os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
     torch.set_float32_matmul_precision("high")
-    evaluate_checkpoint(checkpoint, config) if checkpoint else opened(config, pgroups.start())
+    evaluate_model(checkpoint, config) if checkpoint else opened(config, pgroups.start())
     return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, os.getenv("NVIDIA_TF32_OVERRIDE")
 
 
