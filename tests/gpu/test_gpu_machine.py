@@ -1,6 +1,7 @@
 """What only matters on a machine with a GPU or with Transformer Engine, as far as a CPU can show it."""
 
 import os
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -16,7 +17,7 @@ from mimotrain.pretrain import default_forward_step, pretrain
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.inference.evaluate import evaluate_model
 from mimotrain.pretrain.runtime.forward_step import with_state
-from mimotrain.pretrain.training import saving
+from mimotrain.pretrain.training.saving import Saver
 from mimotrain.pretrain.training.setup import set_up
 
 SMALL = "model.language.num_layers=1 train.train_iters=1 batch.global_batch_size=2"
@@ -76,8 +77,10 @@ def resume_and_save(config, output_dir):
     with patch.object(dcp, "load", wraps=dcp.load) as load:
         run = recorder.watch(opened, config, world)
     run.config = config.model_copy(update={"output_dir": output_dir})
-    recorder.watch(saving.save, run)
-    others = [call for call in recorder.calls if len(call.members) > 1 and call.group != world.host_group.group_name]
+    saver = Saver(run)
+    recorder.watch(saver.after_step, SimpleNamespace(last=True))
+    on_the_host = {world.host_group.group_name, saver._writer._world.host_group.group_name}
+    others = [call for call in recorder.calls if len(call.members) > 1 and call.group not in on_the_host]
     gloo_groups = [name for name in vars(run.context.groups["language"]) if name.endswith("_gloo")]
     torch.testing.assert_close(read_by_megatron(output_dir), read_by_megatron(config.output_dir), rtol=0, atol=0)
     return load.call_count, others, gloo_groups
@@ -90,7 +93,7 @@ def read_by_megatron(output_dir):
     )
 
 
-def test_resuming_is_one_load_and_checkpoints_use_the_host_group_alone(job, tmp_path):
+def test_resuming_is_one_load_and_checkpoints_use_host_groups_alone(job, tmp_path):
     assert run_ranks(resume_and_save, 2, configured(job, ZERO, "stored"), tmp_path) == [(1, [], [])] * 2
 
 

@@ -170,6 +170,7 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(job, tmp_path):
         torchrun() as program,
         started(job, tmp_path, *arguments, program=program("--nproc-per-node=2", "--max-restarts=1")) as command,
     ):
+        command.wait_for("step 5/")  # The save of step 4 has waited for that of step 2.
         os.kill(command.ranks()[1], signal.SIGKILL)
         finish(command)
     assert "resumed after step" in command.stdout

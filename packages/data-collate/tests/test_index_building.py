@@ -49,6 +49,9 @@ def test_the_index_is_the_same_for_any_number_of_workers(monkeypatch):
         corpus = opened(sources, cache_dir=f"by-{count}", index_workers=count, **options)
         assert (contents(corpus), corpus.warnings) == (contents(in_one_stretch), in_one_stretch.warnings)
     alone, together = ({f.name: f.read_bytes() for f in Path(f"by-{n}").glob("*/built-*/*")} for n in (1, 3))
+    for files in (alone, together):  # It notes when each file was written.
+        manifest = files["manifest.json"] = json.loads(files["manifest.json"])
+        manifest["checks"] = {name: checksum for name, (_, checksum) in manifest["checks"].items()}
     assert alone == together and len(in_one_stretch.index.bad) == 40
 
 

@@ -1,6 +1,6 @@
 """A language model's settings, and what its family declares."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -14,7 +14,7 @@ from .whole import WholeFamily
 if TYPE_CHECKING:
     from torch import Tensor
 
-type LayerFrequency = PositiveInt | tuple[Literal[0, 1], ...]
+type LayerFrequency = PositiveInt | tuple[Annotated[int, Field(ge=0, le=1)], ...]
 
 
 class Block(NamedTuple):
