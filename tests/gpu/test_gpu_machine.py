@@ -93,8 +93,8 @@ def read_by_megatron(output_dir):
     )
 
 
-def test_resuming_is_one_load_and_checkpoints_use_host_groups_alone(job, tmp_path):
-    assert run_ranks(resume_and_save, 2, configured(job, ZERO, "stored"), tmp_path) == [(1, [], [])] * 2
+def test_a_resume_is_one_load_for_weights_and_one_for_adam_and_uses_host_groups_alone(job, tmp_path):
+    assert run_ranks(resume_and_save, 2, configured(job, ZERO, "stored"), tmp_path) == [(2, [], [])] * 2
 
 
 def test_weights_from_a_checkpoint_name_the_same_cached_features(job, tmp_path):
