@@ -17,19 +17,24 @@ from mimotrain.pretrain import load_config
 from mimotrain.pretrain.data.builtin import resolve_source
 
 
-def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path):
+@pytest.mark.parametrize("steps", [12, pytest.param(300, marks=pytest.mark.long)])
+def test_the_readme_s_commands_learn_to_read_digits_in_any_layout(tmp_path, steps):
     text = (Path(__file__).parents[2] / "README.md").read_text()
     lines = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("tools/uv run mimotrain")]
-    # The promise covers ten steps, and ranks that share two cores are slow.
-    commands = [[*words, "train.exit_interval=10"] if {"train", "--nproc"} <= {*words} else words for words in commands]
+    # Ranks that share two cores are slow.
+    stop = f"train.exit_interval={steps}"
+    commands = [[*words, stop] if {"train", "--nproc"} <= {*words} else words for words in commands]
     results = [run(*arguments, cwd=tmp_path, cold=True) for arguments in commands]
     assert [result.stderr for result in results] == [""] * len(commands)
     assert metric(tmp_path / "runs/digits", "valid_accuracy")[-1] >= 0.9
     assert "accuracy" in results[0].stdout and "answer" in results[0].stdout
     assert {"config.yaml", "metrics.jsonl", "tensorboard"} <= set(os.listdir(tmp_path / "runs/digits"))
-    alone, separate = (metric(tmp_path / "runs" / name, "loss")[:10] for name in ("digits", "separate"))
-    assert separate == pytest.approx(alone, rel=TOLERANCE)
+    alone, separate = (metric(tmp_path / "runs" / name, "params_norm") for name in ("digits", "separate"))
+    assert separate == alone[:steps]
+    [first], [second] = (metric(tmp_path / "runs" / name, "weights_hash") for name in ("digits", "separate"))
+    assert (first == second) == (steps == len(alone))
+    assert first in results[0].stdout and first in (tmp_path / "report.html").read_text()
     assert "parallel.encoders.image.placement" in (tmp_path / "report.html").read_text()
 
 

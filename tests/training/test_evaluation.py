@@ -47,6 +47,18 @@ def test_named_sources_get_the_losses_that_they_have_alone(job):
         assert baseline["step"] == 0 and found == pytest.approx([baseline["valid_loss"]] * 2, 1e-5)
 
 
+def test_an_example_is_right_whatever_space_the_template_puts_before_it(job, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Q", "completion": "A"}))
+    template = "{% for m in messages %}{{ ': ' + m.content if m.role == 'assistant' else m.content }}{% endfor %}"
+    template += "{{ ':' if add_generation_prompt else '' }}"
+    data = [f"data.{key}={tmp_path}/a.jsonl" for key in ("train", "valid")] + [
+        f"data.chat_template={json.dumps(template)}"
+    ]
+    outcome = train(job, [*data, "train.train_iters=20", "batch.global_batch_size=1", "optimizer.lr=1e-2"])
+    [example] = outcome.evaluations[-1].examples
+    assert (outcome.steps[0].target_tokens, example.answer, example.expected, example.whole) == (3, "A", "A", True)
+
+
 def test_generated_answers_are_transformers_and_are_scored(job, tmp_path):
     outcome = train(job, "train.train_iters=12 optimizer.lr=1e-2", output=tmp_path)
     example = outcome.evaluations[-1].examples[1]

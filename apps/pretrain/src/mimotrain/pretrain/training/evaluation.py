@@ -96,7 +96,7 @@ def _greedy_answer(session: Session, expected: list[int], chosen: list[int]) -> 
         tokens.append(token)
         if token != right or token == session.tokenizer.eos_token_id:
             break
-    text = str(session.tokenizer.decode(tokens, skip_special_tokens=True))
+    text = str(session.tokenizer.decode(tokens, skip_special_tokens=True)).strip()  # A template may add spaces.
     return text, tokens[-1] in (expected[len(tokens) - 1], session.tokenizer.eos_token_id)
 
 
