@@ -312,6 +312,7 @@ def test_the_real_smolvlm_gives_transformers_ids_and_loss(tmp_path, name):
         "model.language.frozen=true",
         "model.encoders.image.frozen=true",
         f"batch.global_batch_size={len(records)}",
+        "batch.micro_batch_size=1",
     ]
     processor = transformers.AutoProcessor.from_pretrained(source, **options)
     expected = [their_inputs(processor, record, tmp_path)[0]["input_ids"][0].tolist() for record in records]

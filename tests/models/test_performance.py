@@ -63,9 +63,12 @@ def test_a_cache_that_would_not_be_used_is_refused(job, overrides, cause):
 
 
 def count_flops(config):
-    # torch's counter knows no product that is added in place.
-    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **unused: 2 * left.numel() * right[1]}
-    counter, found = FlopCounterMode(display=False, custom_mapping=in_place), []
+    # torch's counter knows no product that is added in place, and no grouped one.
+    more = {
+        torch.ops.aten.addmm_: lambda total, left, right, **unused: 2 * left.numel() * right[1],
+        torch.ops.aten._grouped_mm: lambda left, right, *others, **unused: 2 * left.numel() * right[-1],
+    }
+    counter, found = FlopCounterMode(display=False, custom_mapping=more), []
 
     class Count(Hook):
         def before_run(self, info):

@@ -171,8 +171,14 @@ def test_special_tokens_stay_text_in_tools_and_across_parts_unless_they_are_trus
     assert token not in opened(dc.load_tokenizer("bytes", TYPED), chat(halves, "A")).sample(0).tokens
 
 
-def test_a_template_that_wants_typed_parts_gets_them_also_after_an_export():
-    dc.load_tokenizer("bytes", TYPED).save_pretrained("saved")
+ALSO_TEXT = TYPED.replace(
+    "{% for part in m.content %}", "{{ m.content if m.content is string }}{% for part in m.content %}"
+)
+
+
+@pytest.mark.parametrize("template", [TYPED, ALSO_TEXT], ids=["parts alone", "text too"])
+def test_a_template_that_wants_typed_parts_gets_them_also_after_an_export(template):
+    dc.load_tokenizer("bytes", template).save_pretrained("saved")
     tokenizer = dc.load_tokenizer("saved")
     typed = chat([{"type": "image"}, {"type": "text", "text": "Q"}], "A", image="a.png")
     marked = [chat(question, "A", image="a.png") for question in ("<image>\nQ", "<image>Q", "Q")]

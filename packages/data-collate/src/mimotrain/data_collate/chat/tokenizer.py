@@ -59,10 +59,24 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> PreTrainedTok
         template = chat_template or template_of(tokenizer)
     else:
         raise DataError(f"data.chat_template is {chat_template!r:.80}, which is neither 'plain' nor a Jinja template.")
-    if _PROBE not in _trial(tokenizer, template, _PROBE) and writes_typed_text(tokenizer, template):
+    if _wants_typed_parts(tokenizer, template):
         template = _AS_TYPED_PARTS.replace("KINDS", repr(typed_modalities(tokenizer, template))) + template
     tokenizer.chat_template = template
     return tokenizer
+
+
+def _wants_typed_parts(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:
+    """Tells whether the template takes no text, or writes a media part as no text with a marker would be written.
+
+    A processor prompts a model with parts, so training must write what they give.
+    """
+    if not writes_typed_text(tokenizer, template):
+        return False
+    return _PROBE not in _trial(tokenizer, template, _PROBE) or any(
+        _trial(tokenizer, template, [{"type": modality}, {"type": "text", "text": _PROBE}])
+        not in [_trial(tokenizer, template, MARKERS[modality] + gap + _PROBE) for gap in ("", "\n")]
+        for modality in typed_modalities(tokenizer, template)
+    )
 
 
 def writes_typed_text(tokenizer: PreTrainedTokenizerFast, template: str) -> bool:

@@ -31,8 +31,11 @@ def torch_fsdp2(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
 
 def megatron_fsdp(chunk: Chunk, groups: ProcessGroupCollection) -> WrappedChunk:
     """Wraps a chunk in Megatron-FSDP, with fp32 gradients and overlapped exchanges."""
+    has_units = any(isinstance(module, tuple(_units(chunk))) for module in chunk.modules())
     config = DistributedDataParallelConfig(
         use_megatron_fsdp=True,
+        # By default it is the mean size of the units, of which a model without blocks has none.
+        suggested_communication_unit_size=None if has_units else sum(each.numel() for each in chunk.parameters()),
         use_distributed_optimizer=True,
         data_parallel_sharding_strategy="optim_grads_params",
         overlap_grad_reduce=True,
