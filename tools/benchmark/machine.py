@@ -54,7 +54,7 @@ def slowest_encoder_replica(ranks: int = 64, per_rank: int = 8, steps: int = 50)
     arrangement = [[list(range(rank * per_rank, (rank + 1) * per_rank))] for rank in range(ranks)]
     for _ in range(steps):
         tiles = rng.integers(1, 18, (ranks * per_rank, 1)).tolist()
-        [items] = route(arrangement, tiles, ranks, tiles)
+        [items] = route(arrangement, tiles, tiles, ranks)
         for name, owner in [("dealt", "language_replica"), ("balanced", "encoder_replica")]:
             loads = np.bincount([getattr(item, owner) for item in items], [item.length for item in items], ranks)
             ratios[name].append(float(loads.max() / loads.mean()))
