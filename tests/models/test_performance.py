@@ -1,11 +1,14 @@
 """The work that is skipped changes no result, and the figures that a run logs are true."""
 
+import gc
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from harness import assert_same, configured, make_job, parallel, reference, train
 from torch.utils.flop_counter import FlopCounterMode
+from whole_models import ragged_job, store_smolvlm
 
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError, Hook, pretrain
@@ -60,6 +63,24 @@ def test_cached_features_under_tensor_parallelism(job, tmp_path):
 def test_a_cache_that_would_not_be_used_is_refused(job, overrides, cause):
     with pytest.raises(ConfigError, match=cause):
         configured(job, f"performance.feature_cache=features {overrides}")
+
+
+def files_mapped_in_training(config):
+    found = []
+
+    class Look(Hook):
+        def before_run(self, info):
+            found.extend(line for line in Path("/proc/self/maps").read_text().splitlines() if ".safetensors" in line)
+
+    gc.disable()
+    pretrain(config, hooks=[Look()])
+    return found
+
+
+def test_pretrained_files_take_no_memory_in_training(tmp_path):
+    store_smolvlm(tmp_path / "model", "idefics3")
+    config = configured(ragged_job(tmp_path, "model"), "train.train_iters=1 data.valid=null")
+    assert run_ranks(files_mapped_in_training, 1, config) == [[]]
 
 
 def count_flops(config):

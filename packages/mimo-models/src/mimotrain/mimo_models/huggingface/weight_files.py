@@ -18,7 +18,8 @@ class WeightFiles:
     """The safetensors or pickle files of one model, whole or in shards. One at a time is mapped into memory."""
 
     def __init__(self, source: str) -> None:
-        self._source, self._open = source, functools.lru_cache(maxsize=1)(self._open_file)
+        # Not a bound method: in a reference cycle, the file would stay mapped while the model trains.
+        self._source, self._open = source, functools.lru_cache(maxsize=1)(functools.partial(_open_file, source))
         self.keys = self._files_by_key()
         """Each weight's key, with the name of its file."""
 
@@ -45,13 +46,14 @@ class WeightFiles:
             f"{self._source} has no weights: neither model.safetensors nor pytorch_model.bin, whole or in shards."
         )
 
-    def _open_file(self, name: str) -> dict[str, Any]:
-        if not (path := find_file(self._source, name)):
-            raise ModelError(f"{self._source} lacks {name}, which its index names.")
-        try:
-            if path.suffix == ".bin":
-                return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-            file = safe_open(path, "pt")
-            return {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ModelError(f"{path} cannot be read: {str(error).partition(chr(10))[0]}") from None
+
+def _open_file(source: str, name: str) -> dict[str, Any]:
+    if not (path := find_file(source, name)):
+        raise ModelError(f"{source} lacks {name}, which its index names.")
+    try:
+        if path.suffix == ".bin":
+            return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        file = safe_open(path, "pt")
+        return {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
+        raise ModelError(f"{path} cannot be read: {str(error).partition(chr(10))[0]}") from None
