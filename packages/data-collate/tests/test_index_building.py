@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from mimotrain import data_collate as dc
 from mimotrain.data_collate.index import builder, workers
@@ -53,6 +54,26 @@ def test_the_index_is_the_same_for_any_number_of_workers(monkeypatch):
         manifest = files["manifest.json"] = json.loads(files["manifest.json"])
         manifest["checks"] = {name: checksum for name, (_, checksum) in manifest["checks"].items()}
     assert alone == together and len(in_one_stretch.index.bad) == 40
+
+
+@pytest.mark.parametrize("index_workers", [1, 2])
+def test_progress_is_reported_while_the_index_is_built_or_awaited_but_not_once_it_is_cached(monkeypatch, index_workers):
+    monkeypatch.setattr(builder, "_RECORDS_PER_STRETCH", 4)
+    Path("a.jsonl").write_text('{"text": "word"}\n' * 10)
+    settings = dc.DataSettings(train="a.jsonl", cache_dir="cache", index_workers=index_workers)
+
+    def reports(on_report=lambda: None):
+        calls = []
+        dc.open_corpus("a.jsonl", settings, TOKENIZER, {}, progress=lambda *call: (calls.append(call), on_report()))
+        return calls
+
+    indexing = [("Indexing records", done, 0) for done in (0, 4, 8, 10)]
+    assert reports() == indexing
+    assert reports() == []
+    (manifest,) = Path("cache").glob("*/built-*/manifest.json")
+    manifest.unlink()
+    with FileLock(manifest.parents[1] / "lock") as lock:
+        assert reports(lock.release) == [("Waiting for another process to build the index", 0, 0), *indexing]
 
 
 def test_workers_share_the_work_and_read_only_a_few_tasks_ahead():

@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from .fingerprint import Fingerprint, SourceFingerprint
 from .index.builder import IndexBuilder, index_identity
 from .index.cache import cached_store
+from .index.progress import terminal_bar
 from .index.sections import Section, read_sections
 from .index.sizes import Index
 from .index.store import Store
@@ -144,19 +145,25 @@ def open_corpus(
     *,
     check: bool = True,
     log_warnings: bool = True,
+    progress: Callable[[str, int, int], None] | None = None,
 ) -> Corpus:
     """Opens a source's index, or builds it.
 
     With `check`, it raises DataError if the data cannot be trained on. With `log_warnings`, it logs `Corpus.warnings`.
+    While the index is built, here or by another process, `progress` is called with what is being done, how much is
+    done, and the total, which is 0 if it is unknown. Without it, a terminal shows a bar.
     """
     sources = list_sources(source)
     warnings: list[str] = []
     found = [(each, find_data_files(each, settings, warnings.append)) for each in sources]
-    store = cached_store(
-        settings.cache_dir,
-        index_identity(found, settings, tokenizer, encoders),
-        lambda writer: IndexBuilder(writer, settings, tokenizer, encoders).run(found),
-    )
+    with terminal_bar() as bar:
+        report = bar if progress is None else progress
+        store = cached_store(
+            settings.cache_dir,
+            index_identity(found, settings, tokenizer, encoders),
+            lambda writer: IndexBuilder(writer, settings, tokenizer, encoders, report).run(found),
+            report,
+        )
     corpus = Corpus(store, sources, settings, encoders)
     corpus.warnings[:0] = warnings
     for warning in corpus.warnings if log_warnings else ():

@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import batched, chain, pairwise
@@ -10,8 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from transformers import PreTrainedTokenizerFast
 
 from ..chat.documents import text_pieces
@@ -27,6 +24,7 @@ from ..records.registry import known_columns
 from ..settings import DataError, DataSettings, Source
 from ..sources.data_files import DataFile
 from .notes import Notes
+from .progress import ReportProgress
 from .store import StoreWriter
 from .stretch import RawRecord, Stretch, StretchBuilder, TextPiece
 from .synthetic import synthetic_samples
@@ -39,6 +37,7 @@ _SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_
 _RECORDS_PER_STRETCH = 1024
 _BYTES_PER_STRETCH = 1 << 20
 _WINDOWS_AT_ONCE = 1 << 20
+_INDEXING = "Indexing records"
 
 type SourceFiles = Sequence[tuple[Source, Sequence[DataFile]]]
 
@@ -95,8 +94,9 @@ class IndexBuilder:
         settings: DataSettings,
         tokenizer: PreTrainedTokenizerFast,
         encoders: Mapping[str, MediaEncoder],
+        progress: ReportProgress,
     ) -> None:
-        self._writer, self._settings, self._encoders = writer, settings, encoders
+        self._writer, self._settings, self._encoders, self._progress = writer, settings, encoders, progress
         self._tokenizer, self._tokenizer_size = SampleTokenizer(tokenizer, encoders, settings), len(tokenizer)
         self._sections: list[dict[str, Any]] = []
         self._vocabulary_hash = hash_vocabulary(tokenizer.get_vocab())
@@ -122,13 +122,14 @@ class IndexBuilder:
             if not self._tokenizer.template.mentions(name)
         ]
         bounds, notes, first_record, first_token = [0], Notes(), 0, 0
-        conversations = 0
-        with _progress_bar() as progress, closing(map_in_order(build, tasks, settings.index_workers)) as results:
-            bar = progress.add_task("", total=None)
+        conversations = done = 0
+        self._progress(_INDEXING, done, 0)
+        with closing(map_in_order(build, tasks, settings.index_workers)) as results:
             for task, count, stretch in results:
                 self._write(stretch)
                 notes.merge(stretch.notes)
-                progress.advance(bar, count)
+                done += count
+                self._progress(_INDEXING, done, 0)
                 if task.ends_source:
                     source, files = sources[task.source]
                     self._finish_source(source, files, first_record, first_token)
@@ -179,11 +180,13 @@ class IndexBuilder:
                 for number, sample in some:
                     stretch.add_sample(f"synthetic sample {number}", sample, media_rows)
                 self._write(stretch)
+                self._progress("Making synthetic samples", some[-1][0], source.synthetic.count)
         records = self._count("tokens.ends", 8) - first_record
         self._sections.append({"kind": "records", "first": first_record, "count": records})
         self._add_windows({"kind": "text", "first": first_token}, self._count("text", 4) - first_token)
         for file in files:
             if isinstance(file.reader, MegatronReader):
+                self._progress(f"Checking {file.name}", 0, 0)
                 path, size = str(Path(file.name).absolute()), self._tokenizer_size
                 section = {"kind": "tokenized", "name": file.name, "path": path, "tokenizer_size": size}
                 self._add_windows(section, (tokens := TokenFile(file.name, size)).check())
@@ -233,8 +236,3 @@ def _tasks(source: int, entries: Iterator[bytes]) -> Iterator[_Task]:
             yield _Task(source, group, ends_source=False)
             group, size = [], 0
     yield _Task(source, group, ends_source=True)
-
-
-def _progress_bar() -> Progress:
-    columns = "Indexing", BarColumn(), TextColumn("{task.completed:,} read"), TimeElapsedColumn()
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -5,18 +5,23 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ..settings import DataError
 from .media_watch import media_changed
+from .progress import ReportProgress
 from .store import Store, StoreWriter
 
+_SECONDS_BETWEEN_REPORTS = 0.5
 
-def cached_store(cache_dir: str | None, identity: object, build: Callable[[StoreWriter], None]) -> Store:
+
+def cached_store(
+    cache_dir: str | None, identity: object, build: Callable[[StoreWriter], None], progress: ReportProgress
+) -> Store:
     """Returns the store for `identity`, JSON of all that its contents depend on. Calls `build` if none is cached."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mimotrain", "index")
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
@@ -27,7 +32,7 @@ def cached_store(cache_dir: str | None, identity: object, build: Callable[[Store
         if seen and not media_changed(seen):
             return seen
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):  # The system releases it if its holder is killed.
+        with _locked(folder, progress):
             newest = _newest(folder)
             if newest and (not seen or newest.folder != seen.folder):
                 return newest
@@ -37,6 +42,21 @@ def cached_store(cache_dir: str | None, identity: object, build: Callable[[Store
             f"the index cannot be written to {folder}: {error.strerror or error}.\n"
             "Set data.cache_dir to a folder that you can write, with room for the data's tokens."
         ) from error
+
+
+@contextmanager
+def _locked(folder: Path, progress: ReportProgress) -> Iterator[None]:
+    """Waits for the folder's lock, and holds it. The system releases it if its holder is killed."""
+    lock = FileLock(folder / "lock")
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_SECONDS_BETWEEN_REPORTS)
+        except Timeout:
+            progress("Waiting for another process to build the index", 0, 0)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _newest(folder: Path) -> Store | None:
