@@ -71,6 +71,9 @@ class ParallelSettings(_Settings):
     """Give Megatron-FSDP separate groups for gathering weights, so that it can overlap them with reductions."""
     recompute_granularity: Literal["selective", "full"] | None = None
     """Compute activations again in the backward pass: those of attention (selective) or of every layer (full)."""
+    recompute_num_layers: PositiveInt | None = None
+    """Recompute only the first this many layers on each pipeline stage of the language model, each in full. Encoders
+    follow `recompute_granularity` alone."""
     distributed_timeout_minutes: PositiveFloat = 30
     """How long a rank waits for another before it gives up."""
     language: LanguageLayout = LanguageLayout()
@@ -104,4 +107,13 @@ class ParallelSettings(_Settings):
     def _check_short_name(self) -> Self:
         if self.use_tp_pp_dp_mapping and self.order not in (DEFAULT_ORDER, DP_LAST_ORDER):
             raise ValueError(f"use_tp_pp_dp_mapping means the order {DP_LAST_ORDER}, but order is {self.order}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_recomputation(self) -> Self:
+        if self.recompute_num_layers and self.recompute_granularity == "selective":
+            raise ValueError(
+                "recompute_num_layers recomputes whole layers, but recompute_granularity is selective. "
+                "Set one of them to null"
+            )
         return self

@@ -16,7 +16,7 @@ _SAME_NAME = {
         lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples weight_decay clip_grad adam_beta1 adam_beta2
         adam_eps lr_warmup_fraction""",
     "parallel.": """use_tp_pp_dp_mapping overlap_grad_reduce num_distributed_optimizer_instances create_all_gather_group
-        overlap_param_gather recompute_granularity distributed_timeout_minutes""",
+        overlap_param_gather recompute_granularity recompute_num_layers distributed_timeout_minutes""",
     "parallel.language.": "sequence_parallel",
     "checkpoint.": "save_interval pretrained_checkpoint async_save",
 }
@@ -35,6 +35,7 @@ RENAMED = {
     "use_torch_fsdp2": "parallel.data_parallel=torch_fsdp2",
     "use_megatron_fsdp": "parallel.data_parallel=megatron_fsdp",
     "recompute_activations": "parallel.recompute_granularity=selective",
+    "recompute_method": "parallel.recompute_num_layers for block. For uniform, leave that key out",
     "deterministic_mode": "numerics=bitwise",
     "bf16": "precision=bf16",
     "fp16": "precision=bf16, as there is no fp16",

@@ -1,7 +1,7 @@
 """The work and the machines that layouts are compared for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -67,6 +67,8 @@ class Layout:
     encoders: dict[str, EncoderChoice]
     """The encoders that do not share the language model's layout."""
     data_parallel: str = "distributed_optimizer"
+    recompute_layers: int | None = None
+    """If given, the language model recomputes this many layers on each stage, whatever `recompute` says."""
 
     @classmethod
     def of(cls, config: Config, rank_map: RankMap) -> Self:
@@ -78,7 +80,8 @@ class Layout:
         }
         sizes = own.tp, own.cp, own.ep, own.pp, parallel.language.vpp, own.dp
         recompute = parallel.recompute_granularity == "full"
-        return cls(*sizes, own.order, config.batch.micro_batch_size, recompute, encoders, parallel.data_parallel)
+        layout = cls(*sizes, own.order, config.batch.micro_batch_size, recompute, encoders, parallel.data_parallel)
+        return replace(layout, recompute_layers=parallel.recompute_num_layers)
 
     @property
     def uses_fsdp(self) -> bool:

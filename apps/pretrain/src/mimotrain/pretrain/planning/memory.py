@@ -39,6 +39,7 @@ def _language(job: Job, layout: Layout, stage: int) -> Memory:
         micro_batch_size=layout.micro_batch_size,
         micro_batches=layout.micro_batches(job),
         recompute=layout.recompute,
+        recompute_layers=layout.recompute_layers,
         value_bytes=job.value_bytes,
         wrapper=layout.data_parallel,
     )

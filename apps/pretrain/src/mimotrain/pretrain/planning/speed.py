@@ -58,7 +58,8 @@ def _language_stages(job: Job, layout: Layout) -> list[float]:
     exchanges += 4 * settings.moe_router_topk * row / tp * (1 - 1 / layout.ep) / _bandwidth(job, layout, "ep")
     exchanges += _LATENCY_S * (8 * (tp > 1) + 2 * (cp > 1) + 4 * (layout.ep > 1))
     block = max(_LAUNCH_S, size * job.flops.language(job.samples.tokens, 0) / settings.num_layers / rate + exchanges)
-    body = layers * block * (4 / 3 if layout.recompute else 1)
+    recomputed = min(layers, layout.recompute_layers or layers * layout.recompute)
+    body = (layers + recomputed / 3) * block
     body += (layout.pp > 1) * 2 * layout.vpp * row / tp / _bandwidth(job, layout, "pp")
     last = body + size * job.samples.tokens * job.samples.target_share * job.flops.per_target / rate
     return [last] if layout.pp == 1 else [body, last]

@@ -96,6 +96,7 @@ class RankContext:
                 sequence_parallel=parallel.language.sequence_parallel,
                 split_encoder=name in parallel.encoders,
                 recompute=parallel.recompute_granularity,
+                recompute_layers=parallel.recompute_num_layers,
                 empty=parallel.uses_fsdp,
                 kernels=self.kernels,
                 feature_cache=self._feature_cache if given else None,

@@ -37,15 +37,22 @@ def language_memory(
     recompute: bool,
     value_bytes: int,
     wrapper: str = "distributed_optimizer",
+    recompute_layers: int | None = None,
 ) -> Memory:
-    """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples."""
+    """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples.
+
+    `recompute` is for all of the stage's layers, unless `recompute_layers` says how many.
+    """
     settings = description.settings.language
     tokens = micro_batch_size * description.seq_length / cp
     saved = [block.saved_values for block in block_costs(settings)]
     # Interleaving starts further chunks before the first backward pass.
     in_flight = min(micro_batches, pp - stage + (vpp > 1) * (pp - 1) / vpp)
-    layers = math.ceil(settings.num_layers / pp) * in_flight
-    per_token = layers * 2 * settings.hidden_size + max(saved) if recompute else layers * sum(saved) / len(saved)
+    layers = math.ceil(settings.num_layers / pp)
+    recomputed = min(layers, recompute_layers or layers * recompute)
+    per_token = in_flight * (recomputed * 2 * settings.hidden_size + (layers - recomputed) * sum(saved) / len(saved))
+    if recomputed == layers:  # Otherwise the later layers have made room by the time that one is computed again.
+        per_token += max(saved)
     activations = tokens * value_bytes * per_token / tp
     if stage == pp - 1:
         activations += 10 * min(LOGITS_AT_ONCE, tokens * description.vocab_size / tp)

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +47,7 @@ class LanguageModel(HybridModel):
             final_norm=Norm,
         )
         super().__init__(
-            _config(settings, groups, options),
+            _config(settings, groups, options, chunk),
             ModuleSpec(HybridStack, submodules=layers),
             vocab_size=description.padded_vocab_size(groups.tp.size()),
             max_sequence_length=description.seq_length,
@@ -60,6 +61,10 @@ class LanguageModel(HybridModel):
         )
         if self.post_process:
             OutputLayer.take_over(self.output_layer, description.vocab_size)
+        if self.config.recompute_method == "block":
+            for layer in self.decoder.layers[self.config.recompute_num_layers :]:
+                if isinstance(layer.self_attention, GatedDeltaNet):
+                    layer.self_attention.recompute = None
         self.settings = settings
         self.real_vocab_size = description.vocab_size
         if self.pre_process:
@@ -224,7 +229,21 @@ def _frequencies(settings: LanguageSettings) -> tuple[Tensor, float]:
     return 1 / settings.rotary_base ** (torch.arange(0, settings.rotary_size, 2) / settings.rotary_size), 1.0
 
 
-def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions) -> TransformerConfig:
+def _recomputation(
+    settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
+) -> dict[str, Any]:
+    """Returns megatron-core's settings for a chunk's share of `recompute_layers`. The earlier chunks take theirs first."""
+    if options.recompute_layers is None:
+        return {}
+    pp = groups.pp
+    chunks = layers_by_stage(settings.num_layers, pp.size() * options.chunks)[pp.rank() :: pp.size()]
+    blocks = max(0, min(chunks[chunk], options.recompute_layers - sum(chunks[:chunk])))
+    return {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2 * blocks}
+
+
+def _config(
+    settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
+) -> TransformerConfig:
     experts = {
         "num_moe_experts": settings.num_experts,
         "moe_ffn_hidden_size": settings.expert_size,
@@ -258,5 +277,6 @@ def _config(settings: LanguageSettings, groups: ProcessGroupCollection, options:
         linear_cp_layout="zigzag",
         expert_model_parallel_size=groups.ep.size(),
         sequence_parallel=options.sequence_parallel,
+        **_recomputation(settings, groups, options, chunk),
         **(experts if settings.num_experts else {}),
     )

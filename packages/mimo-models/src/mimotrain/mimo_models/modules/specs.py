@@ -48,6 +48,8 @@ class BuildOptions:
     """Where a frozen encoder keeps its features. It must lie whole on one stage, and not be `empty`."""
     seed_layer: Callable[[int], None] | None = None
     """Called before each layer with dropout, also in recomputation, with its number in the whole module."""
+    recompute_layers: int | None = None
+    """Recompute this many of the language model's blocks on each stage, from the first, and no others."""
 
 
 def transformer_config(

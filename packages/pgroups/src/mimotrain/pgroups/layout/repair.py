@@ -10,7 +10,7 @@ from ..settings import ParallelSettings
 
 type Change = tuple[tuple[str, ...], Any]
 
-_NO_PART_IN_LAYOUT = ("recompute_granularity", "distributed_timeout_minutes")
+_NO_PART_IN_LAYOUT = ("recompute_granularity", "recompute_num_layers", "distributed_timeout_minutes")
 
 
 def suggest_repair(settings: ParallelSettings, world_size: int, works: Callable[[ParallelSettings, int], bool]) -> str:
