@@ -42,6 +42,14 @@ def boxes(kind: str, values: Tensor, start: int, shape: torch.Size, pieces: Iter
             begin += view.numel()
 
 
+def part_of(box: ShardedTensor, begin: int, end: int) -> Iterator[ShardedTensor]:
+    """Yields the elements `begin` to `end` of a flattened box, as boxes."""
+    for corner, size in _range_as_boxes(box.local_shape, begin, end):
+        view = box.data[tuple(slice(at, at + side) for at, side in zip(corner, size, strict=True))]
+        offset = [start + at for start, at in zip(box.global_offset, corner, strict=True)]
+        yield _sharded(box.key, view, box.global_shape, offset)
+
+
 def _range_as_boxes(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
     """Yields the corner and size of each box that the elements `begin` to `end` of a flattened tensor form."""
     row = math.prod(shape[1:])

@@ -89,10 +89,10 @@ class Saver:
         self._saved_step, self._saved_at = run.progress.step, time.monotonic()
         trained = own_boxes(run.modules, run.optimizer, trainable=True)
         frozen = own_boxes(run.modules, run.optimizer, trainable=False) if self._must_write_frozen() else None
+        if in_background:
+            trained, frozen = self._staging.copies_of(trained), frozen and Staging(pin=False).copies_of(frozen)
         write = functools.partial(self._writer.write, self._manifest(temporary), trained, frozen, self._small_files)
         if in_background:
-            self._staging.take_over(trained)
-            Staging(pin=False).take_over(frozen or ())
             self._in_flight = _in_thread(write)
         else:
             write()
