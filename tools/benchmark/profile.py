@@ -3,18 +3,16 @@
 import time
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from mimotrain.pretrain import Hook, StepRecord
+from mimotrain.pretrain.training.profiling import TOP_KERNELS, kernels_of
 
 from .timing import Timing
 
-TOP = 25
-
 
 class Profile(Hook):
-    """Profiles the steps after the warm-up, into `timing.profile`. On a CPU, torch's operators stand for kernels."""
+    """Profiles the steps after the warm-up, into `timing.profile`."""
 
     def __init__(self, timing: Timing) -> None:
         self._timing, self._cuda, self._started = timing, torch.cuda.is_available(), 0.0
@@ -26,20 +24,13 @@ class Profile(Hook):
             self._started = time.perf_counter()
         elif record.last:
             self._profiler.stop()
-            kernels = sorted(self._kernels(), reverse=True)
+            kernels = kernels_of(self._profiler, self._cuda)
             total = sum(microseconds for microseconds, _, _ in kernels)
             self._timing.profile = {
                 "busy_share": total / 1e6 / (self._timing.ends[-1] - self._started),
                 "calls_per_step": sum(calls for _, calls, _ in kernels) / (record.step - self._timing.warm_up),
                 "kernels": [
                     {"name": name[:160], "share": microseconds / total, "calls": calls}
-                    for microseconds, calls, name in kernels[:TOP]
+                    for microseconds, calls, name in kernels[:TOP_KERNELS]
                 ],
             }
-
-    def _kernels(self) -> list[tuple[float, int, str]]:
-        events = self._profiler.key_averages()
-        if not self._cuda:
-            return [(event.self_cpu_time_total, event.count, event.key) for event in events]
-        kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
-        return [(event.self_device_time_total, event.count, event.key) for event in kernels]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 EXAMPLES_FILE = "held-out-examples.json"
 """Holds the latest evaluation's examples, in a run's folder."""
@@ -68,6 +69,8 @@ class StepRecord:
     """Further values to log, such as those that the loss function reports."""
     weights_hash: str | None = None
     """Of all weights after the last step, under bitwise numerics."""
+    profile: Path | None = None
+    """The folder with the step's traces and tables of kernels, if it is one of `performance.profile_steps`."""
 
 
 @dataclass(frozen=True)

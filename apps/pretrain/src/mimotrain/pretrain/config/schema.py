@@ -105,6 +105,9 @@ class PerformanceSettings(Section):
     unless numerics is bitwise."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak rate, against which `mfu` is logged. Default: the data sheet's, for common GPUs in bf16."""
+    profile_steps: tuple[PositiveCount, ...] = ()
+    """Steps to run under torch.profiler, as in [5, 6]. Each gets a trace and a table of its top kernels, in
+    output_dir/profile."""
 
 
 class WandbSettings(Section):

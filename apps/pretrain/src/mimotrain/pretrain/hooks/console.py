@@ -51,6 +51,8 @@ class ConsoleHook(Hook):
         self._warn(record.bad_records)
         for warning in record.warnings:
             self._print(f"warning: {warning}", "yellow")
+        if record.profile:
+            self._print(f"step {record.step}: its trace and top kernels are in {record.profile}")
         loss = "no targets" if record.loss is None else f"loss {record.loss:.4f}"
         if "epoch" in record.metrics:
             loss = f"epoch {record.metrics['epoch']:.2f}  {loss}"

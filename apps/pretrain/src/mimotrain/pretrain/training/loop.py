@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -18,6 +19,7 @@ from mimotrain.pretrain.runtime.bitwise import repeatable_kernels
 from mimotrain.pretrain.runtime.forward_step import ForwardStep, default_forward_step, with_state
 from mimotrain.pretrain.training.evaluation import Evaluator
 from mimotrain.pretrain.training.output_dir import lock_output_dir, write_config
+from mimotrain.pretrain.training.profiling import profiled_if_due, unreached_steps
 from mimotrain.pretrain.training.run import Run
 from mimotrain.pretrain.training.saving import Saver
 from mimotrain.pretrain.training.setup import set_up
@@ -49,9 +51,8 @@ def pretrain(
         evaluation_is_owed = evaluator.is_owed()
         info = run_info(run, evaluation_is_owed)
         if world.rank == 0 and run.progress.step < info.train_iters:
-            info = dataclasses.replace(
-                info, summary=(*info.summary, *write_config(run.config, run.starting_point.resumed))
-            )
+            notes = *unreached_steps(run), *write_config(run.config, run.starting_point.resumed)
+            info = dataclasses.replace(info, summary=(*info.summary, *notes))
         for hook in listeners:
             hook.before_run(info)
             ending.callback(hook.after_run)
@@ -85,7 +86,7 @@ def training_steps(run: Run, stopper: Stopper, saver: Saver) -> Iterator[StepRec
         saver.poll(reduction)
 
     for data in steps:
-        record = train_step(run, data, started, add_flags)
+        record = profiled_if_due(run, functools.partial(train_step, run, data, started, add_flags))
         if not record.last and (reason := stopper.reason(run.world)):
             record = dataclasses.replace(record, last=True, stopped_by=reason)
         if record.last and run.context.bitwise:
