@@ -96,7 +96,8 @@ def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
         assert at_peak_s / (each["step_s"] * (1 - each["bubble"])) < 0.6
         if layout["encoders"].get("image", {}).get("placement") != "separate":
             # A pipeline of p stages and v chunks idles for (p - 1) / v of a micro-batch's time in each step.
-            micro_batches, idle = 1024 / (layout["dp"] * layout["micro_batch_size"]), (layout["pp"] - 1) / layout["vpp"]
+            micro_batches = 1024 * 2048 / (layout["dp"] * layout["micro_batch_tokens"])
+            idle = (layout["pp"] - 1) / layout["vpp"]
             assert each["bubble"] == pytest.approx(idle / (micro_batches + idle))
         assert (
             layout["tp"] * layout["pp"] > 1 or "fsdp" in layout["data_parallel"]

@@ -73,8 +73,14 @@ class BatchSchedule:
         return self._rounded(wanted) or wanted
 
     def micro_batches(self, consumed: int) -> int:
-        """Returns how many micro-batches each data-parallel rank runs in the step after `consumed` samples."""
-        return self._split(self.batch_size(consumed))
+        """Returns how many micro-batches each data-parallel rank runs in the step after `consumed` samples.
+
+        Under `micro_batch_tokens` that depends on the data. This is the number for samples of `seq_length`.
+        """
+        count = self._split(self.batch_size(consumed))
+        if tokens := self.settings.micro_batch_tokens:
+            return math.ceil(count / max(1, tokens // self.seq_length))
+        return count
 
     def steps_to(self, samples: int) -> int:
         """Returns how many steps it takes to consume at least `samples`."""
@@ -112,12 +118,22 @@ class BatchSchedule:
         return self.phases[bisect.bisect_right(self.phases, value, key=attrgetter(field)) - 1]
 
     def _rounded(self, size: int) -> int:
-        unit = self.settings.micro_batch_size * self.data_parallel_size
+        unit = (self.settings.micro_batch_size or 1) * self.data_parallel_size
         return size - size % unit if self.settings.decrease_batch_size_if_needed else size
 
     def _split(self, size: int) -> int:
-        """Returns the micro-batches per rank of a global batch of `size`. Raises if they are not whole."""
+        """Returns the micro-batches per rank of a global batch of `size`. Raises if they are not whole.
+
+        Under `micro_batch_tokens`, it returns the samples per rank, rounded up: the ranks can share any size.
+        """
         micro, ranks, key = self.settings.micro_batch_size, self.data_parallel_size, f"batch.{self.settings.key}"
+        if micro is None:
+            if not self._rounded(size):
+                raise BatchSizeError(
+                    f"the size {size} in {key} rounds down to zero on {ranks} data-parallel ranks.\n"
+                    "Remove batch.decrease_batch_size_if_needed, which batch.micro_batch_tokens does not need."
+                )
+            return math.ceil(size / ranks)
         unit = micro * ranks
         if size % unit == 0:
             return size // unit

@@ -20,9 +20,12 @@ class BatchSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    micro_batch_size: PositiveInt
+    micro_batch_size: PositiveInt | None = None
     """Samples in one forward pass of one data-parallel rank. It sets memory and speed, and changes the result
-    only through dropout, the experts' balancing loss and rounding."""
+    only through dropout, the experts' balancing loss and rounding. Give this or micro_batch_tokens."""
+    micro_batch_tokens: PositiveInt | None = None
+    """In place of micro_batch_size: a forward pass takes as many samples as fit in this many tokens. A longer sample
+    has a pass of its own."""
     global_batch_size: PositiveInt | None = None
     """Samples in one step, over all ranks. Give this or step_batch_size_schedule."""
     rampup_batch_size: tuple[PositiveInt, PositiveInt, NonNegativeInt] | None = None
@@ -46,6 +49,10 @@ class BatchSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.micro_batch_size and self.micro_batch_tokens:
+            raise ValueError("micro_batch_tokens replaces micro_batch_size: keep one")
+        if not (self.micro_batch_size or self.micro_batch_tokens):
+            raise ValueError("give micro_batch_tokens or micro_batch_size")
         if self.step_batch_size_schedule is not None:
             if self.global_batch_size or self.rampup_batch_size:
                 raise ValueError("step_batch_size_schedule replaces global_batch_size and rampup_batch_size: keep one")

@@ -63,7 +63,7 @@ def _open(args: argparse.Namespace) -> tuple[Checkpoint | None, Config]:
     """Returns RUN's checkpoint, if it is not a config, and the config without the layout that it was trained in."""
     if args.run.is_file() or (str(args.run) in recipe_names() and not args.run.is_dir()):
         return None, load_config(str(args.run), ["parallel=null", *args.overrides])
-    return open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_size|parallel|precision|numerics")
+    return open_checkpoint(args, r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics")
 
 
 def _predictions_file(args: argparse.Namespace, config: Config, rank_map: pgroups.RankMap) -> Path | None:

@@ -136,9 +136,8 @@ def _job(config: Config, args: argparse.Namespace, samples: Samples, epoch_sampl
     description = ModelDescription(config.model, vocab_size, config.data.seq_length)
     given = {name: getattr(args, name) for name in _FIGURES if getattr(args, name)}
     gpu: Gpu = dataclasses.replace(GPUS[args.gpu or "h100"], **given)
-    schedule = BatchSchedule(
-        config.batch.model_copy(update={"micro_batch_size": 1}), seq_length=config.data.seq_length, data_parallel_size=1
-    )
+    unrounded = config.batch.model_copy(update={"decrease_batch_size_if_needed": False})
+    schedule = BatchSchedule(unrounded, seq_length=config.data.seq_length, data_parallel_size=1)
     steps = Horizon.of(config, schedule, epoch_samples).train_iters
     batch = max(phase.global_batch_size for phase in schedule.phases if phase.step <= steps)
     return Job(config, description, gpu, args.nproc, args.ranks_per_node or 8, batch, samples)

@@ -26,6 +26,7 @@ _CALLED = {
     "optimizer.clip_grad": "max_grad_norm",
     "optimizer.adam_beta1 and adam_beta2": "betas",
     "batch.micro_batch_size": "per_device_train_batch_size",
+    "batch.micro_batch_tokens": "max_tokens_per_gpu max_tokens_per_batch packing sample_packing",
     "batch.global_batch_size, from which the accumulation follows": "gradient_accumulation_steps",
     "parallel.recompute_granularity=full": "gradient_checkpointing activation_checkpointing",
     "checkpoint.save_interval": "save_steps",

@@ -33,7 +33,8 @@ def check_bitwise(parallel: ParallelSettings, batch: BatchSettings, performance:
 def deciding_settings(model: ModelSettings, parallel: ParallelSettings, batch: BatchSettings) -> dict[str, str]:
     """Returns the speed settings that still decide the last bits under `numerics: bitwise`."""
     language = parallel.language
-    found = {"micro_batch_size": batch.micro_batch_size, **language.model_dump(include={"tp", "cp", "ep"})}
+    found = batch.model_dump(include={"micro_batch_size", "micro_batch_tokens"}, exclude_none=True)
+    found |= language.model_dump(include={"tp", "cp", "ep"})
     if language.tp > 1:
         found["sequence_parallel"] = language.sequence_parallel
     for name, encoder in model.encoders.items():

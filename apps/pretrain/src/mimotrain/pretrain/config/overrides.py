@@ -18,6 +18,7 @@ ALTERNATIVES = (
     (*in_any_unit("optimizer.lr_warmup"), "optimizer.lr_warmup_fraction"),
     in_any_unit("optimizer.lr_decay"),
     in_any_unit("optimizer.lr_wsd_decay"),
+    ("batch.micro_batch_size", "batch.micro_batch_tokens"),
 )
 
 _CHOSEN_BY_THE_USER = {"frozen", "projector", "hidden_dropout", "attention_dropout", "pad_to_square", "feature_layer"}

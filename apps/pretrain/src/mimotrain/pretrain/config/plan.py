@@ -71,7 +71,13 @@ class Plan:
         changes = [f"{old} to {new}" for old, new in self.schedule.decreased(self.schedule.resumed_at).items()]
         listed = ", ".join(changes[:5]) + ", and more" * (len(changes) > 5)
         why = "so the result depends on dp"
-        return [f"warning: batch.decrease_batch_size_if_needed lowers the batch from {listed}, {why}."] * bool(changes)
+        found = []
+        if changes:
+            found.append(f"warning: batch.decrease_batch_size_if_needed lowers the batch from {listed}, {why}.")
+        size, replicas = self.schedule.batch_size(self.schedule.resumed_at), self.schedule.data_parallel_size
+        if size < replicas:
+            found.append(f"warning: a batch of {size} leaves {replicas - size} of {replicas} replicas without samples.")
+        return found
 
 
 def module_shapes(model: ModelSettings) -> dict[str, ModuleShape]:

@@ -30,6 +30,8 @@ def evaluate_model(
     for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
         print(printable(line), file=sys.stderr)
     size = _MICRO_BATCHES_PER_PASS * share.replicas * share.micro_batch_size
+    if share.micro_batch_tokens:
+        size *= max(1, int(share.micro_batch_tokens / corpus.index.lengths.mean()))
     if session.context.bitwise:  # The run's own micro-batches, on any number of replicas.
         size = (
             checkpoint.manifest.batch_sizes[-1][2] if checkpoint else config.batch.thresholds(config.data.seq_length)[0]

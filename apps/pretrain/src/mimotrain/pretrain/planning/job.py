@@ -62,13 +62,15 @@ class Layout:
     vpp: int
     dp: int
     order: str
-    micro_batch_size: int
+    micro_batch_size: int | None
     recompute: bool
     encoders: dict[str, EncoderChoice]
     """The encoders that do not share the language model's layout."""
     data_parallel: str = "distributed_optimizer"
     recompute_layers: int | None = None
     """If given, the language model recomputes this many layers on each stage, whatever `recompute` says."""
+    micro_batch_tokens: int | None = None
+    """In place of `micro_batch_size`."""
 
     @classmethod
     def of(cls, config: Config, rank_map: RankMap) -> Self:
@@ -80,8 +82,9 @@ class Layout:
         }
         sizes = own.tp, own.cp, own.ep, own.pp, parallel.language.vpp, own.dp
         recompute = parallel.recompute_granularity == "full"
-        layout = cls(*sizes, own.order, config.batch.micro_batch_size, recompute, encoders, parallel.data_parallel)
-        return replace(layout, recompute_layers=parallel.recompute_num_layers)
+        size, tokens = config.batch.micro_batch_size, config.batch.micro_batch_tokens
+        layout = cls(*sizes, own.order, size, recompute, encoders, parallel.data_parallel)
+        return replace(layout, recompute_layers=parallel.recompute_num_layers, micro_batch_tokens=tokens)
 
     @property
     def uses_fsdp(self) -> bool:
@@ -93,11 +96,35 @@ class Layout:
 
     def micro_batches(self, job: Job) -> int:
         """Returns how many micro-batches each replica runs in a step."""
-        return max(1, job.global_batch_size // (self.dp * self.micro_batch_size))
+        if self.micro_batch_size:
+            return max(1, job.global_batch_size // (self.dp * self.micro_batch_size))
+        count = math.ceil(self._filled_rows(job) / self.dp)
+        return count + -count % self.pp if self.vpp > 1 else count
+
+    def row_samples(self, job: Job) -> float:
+        """Returns the mean number of samples in a micro-batch of the busiest replica."""
+        if self.micro_batch_size:
+            return self.micro_batch_size
+        if job.config.numerics == "bitwise":  # Its rows are filled without regard to the replicas.
+            return job.global_batch_size / self._filled_rows(job)
+        return max(1, math.ceil(job.global_batch_size / self.dp) / self.micro_batches(job))
+
+    def longest_row(self, job: Job) -> int:
+        """Returns the tokens of the longest micro-batch, for which there must be memory."""
+        longest = job.samples.longest
+        if not self.micro_batch_tokens:
+            return math.ceil(self.row_samples(job)) * longest
+        replicas = 1 if job.config.numerics == "bitwise" else self.dp
+        return max(longest, min(self.micro_batch_tokens, math.ceil(job.global_batch_size / replicas) * longest))
+
+    def _filled_rows(self, job: Job) -> int:
+        """Returns the rows of `micro_batch_tokens` that a whole step takes."""
+        assert self.micro_batch_tokens
+        return math.ceil(job.global_batch_size / max(1, self.micro_batch_tokens // job.samples.tokens))
 
     def units_at_once(self, job: Job, name: str) -> int:
         """Returns the units that an encoder's replica gets from one micro-batch of every language replica."""
-        return math.ceil(self.micro_batch_size * job.samples.units[name] * self.dp / self.encoder(name).dp - 1e-6)
+        return math.ceil(self.row_samples(job) * job.samples.units[name] * self.dp / self.encoder(name).dp - 1e-6)
 
     def encoder(self, name: str) -> EncoderChoice:
         return self.encoders.get(name) or EncoderChoice("shared", self.tp, self.dp)

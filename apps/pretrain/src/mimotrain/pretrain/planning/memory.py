@@ -28,7 +28,7 @@ def fullest_rank(job: Job, layout: Layout) -> Memory:
 
 def _language(job: Job, layout: Layout, stage: int) -> Memory:
     return language_memory(
-        replace(job.description, seq_length=job.samples.longest),
+        replace(job.description, seq_length=layout.longest_row(job)),
         stage=stage,
         tp=layout.tp,
         cp=layout.cp,
@@ -36,7 +36,7 @@ def _language(job: Job, layout: Layout, stage: int) -> Memory:
         pp=layout.pp,
         vpp=layout.vpp,
         dp=layout.dp,
-        micro_batch_size=layout.micro_batch_size,
+        micro_batch_size=1,
         micro_batches=layout.micro_batches(job),
         recompute=layout.recompute,
         recompute_layers=layout.recompute_layers,

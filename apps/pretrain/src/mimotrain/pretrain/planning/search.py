@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -19,6 +20,7 @@ _USABLE = 0.9
 """The share of a GPU's memory that a layout may use. The rest is left to CUDA, NCCL and fragmentation."""
 _NOT_SUGGESTED = {"distributed_timeout_minutes", "overlap_grad_reduce", "overlap_param_gather"}
 _POWERS = (1, 2, 4, 8, 16)
+_ROW_STEP = 1024
 _DEFAULT_ORDER = ParallelSettings().rank_order
 _DP_LAST_ORDER = ParallelSettings(use_tp_pp_dp_mapping=True).rank_order
 
@@ -99,7 +101,11 @@ def _layouts(job: Job) -> Iterator[Layout]:
     """Yields every candidate whose sizes divide the ranks, the model and the batch."""
     shapes, divides = module_shapes(job.config.model), functools.cache(functools.partial(_divides_batches, job))
     language = shapes.pop("language")
+    by_tokens = job.config.batch.micro_batch_tokens is not None
     replicas = [dp for dp in range(1, job.ranks + 1) if job.global_batch_size % dp == 0 and divides(dp, 1)]
+    if by_tokens:  # Any number of replicas can share a batch, so add those that could use every rank.
+        whole = (dp for dp in range(1, min(job.ranks, job.global_batch_size) + 1) if job.ranks % dp == 0)
+        replicas = sorted({*replicas, *whole})
     tps = [tp for tp in range(1, min(job.ranks, job.ranks_per_node) + 1) if language.allows_tp(tp)]
     cps = [cp for cp in _POWERS if cp == 1 or job.samples.tokens >= 1024 * cp]
     most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
@@ -109,15 +115,30 @@ def _layouts(job: Job) -> Iterator[Layout]:
             continue
         eps = [ep for ep in range(1, (language.experts or 1) + 1) if language.experts % ep == dp * cp % ep == 0]
         vpps = [v for v in _POWERS[:3] if v == 1 or (pp > 1 and not spare and language.layers % (pp * v) == 0)]
-        sizes = [size for size in _POWERS if divides(dp, size)]
-        for encoders, ep, vpp, size, recompute in itertools.product(
-            _placements(job, shapes, tp, spare), eps, vpps, sizes, (False, True)
+        rows: list[tuple[int | None, int | None]]
+        if by_tokens:
+            rows = [(None, tokens) for tokens in _row_lengths(job)]
+        else:
+            rows = [(size, None) for size in _POWERS if divides(dp, size)]
+        for encoders, ep, vpp, (size, tokens), recompute in itertools.product(
+            _placements(job, shapes, tp, spare), eps, vpps, rows, (False, True)
         ):
-            if vpp == 1 or job.global_batch_size % (dp * size * pp) == 0:
-                for order in (_DEFAULT_ORDER, _DP_LAST_ORDER)[: 1 + (pp > 1 and dp > 1 and ep == 1)]:
-                    yield Layout(tp, cp, ep, pp, vpp, dp, order, size, recompute, encoders)
-                if pp == 1 and dp * cp > 1 and not encoders and job.config.numerics == "fast":
-                    yield Layout(tp, cp, ep, pp, vpp, dp, _DEFAULT_ORDER, size, recompute, {}, "megatron_fsdp")
+            if vpp > 1 and job.global_batch_size % (dp * (size or 1) * pp):
+                continue
+            layout = Layout(
+                tp, cp, ep, pp, vpp, dp, _DEFAULT_ORDER, size, recompute, encoders, micro_batch_tokens=tokens
+            )
+            yield layout
+            if pp > 1 and dp > 1 and ep == 1:
+                yield replace(layout, order=_DP_LAST_ORDER)
+            if pp == 1 and dp * cp > 1 and not encoders and job.config.numerics == "fast":
+                yield replace(layout, data_parallel="megatron_fsdp")
+
+
+def _row_lengths(job: Job) -> list[int]:
+    """Returns the values of `micro_batch_tokens` to try. One below the longest sample would save no memory."""
+    least = math.ceil(job.samples.longest / _ROW_STEP) * _ROW_STEP
+    return [least * power for power in _POWERS]
 
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:
@@ -137,7 +158,7 @@ def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -
 
 def _divides_batches(job: Job, dp: int, micro_batch_size: int) -> bool:
     """Returns whether the replicas can share every batch size without lowering any, which changes the result."""
-    changes = {"micro_batch_size": micro_batch_size, "decrease_batch_size_if_needed": False}
+    changes = {"micro_batch_size": micro_batch_size, "micro_batch_tokens": None, "decrease_batch_size_if_needed": False}
     try:
         settings = job.config.batch.model_copy(update=changes)
         BatchSchedule(settings, seq_length=job.config.data.seq_length, data_parallel_size=dp).check(0)
@@ -160,6 +181,8 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
     if kept.get("overlap_param_gather"):  # The default wherever it applies, and refused elsewhere.
         del kept["overlap_param_gather"]
     changes += [f"parallel.{key}={json.dumps(value)}" for key, value in kept.items()]
+    if layout.micro_batch_tokens:
+        return [*changes, f"batch.micro_batch_tokens={layout.micro_batch_tokens}"]
     return [*changes, f"batch.micro_batch_size={layout.micro_batch_size}"]
 
 

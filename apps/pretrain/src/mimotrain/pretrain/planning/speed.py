@@ -48,7 +48,7 @@ def speed(job: Job, layout: Layout) -> Speed:
 
 def _language_stages(job: Job, layout: Layout) -> list[float]:
     """Returns one micro-batch's seconds on the first stage and on the last."""
-    settings, tp, cp, size = job.config.model.language, layout.tp, layout.cp, layout.micro_batch_size
+    settings, tp, cp, size = job.config.model.language, layout.tp, layout.cp, layout.row_samples(job)
     tokens, layers = size * job.samples.tokens / cp, math.ceil(settings.num_layers / layout.pp)
     rate = _matmul_rate(job, tokens, settings.hidden_size / tp) * tp * cp
     row = tokens * settings.hidden_size * job.value_bytes

@@ -30,7 +30,7 @@ data:
   chat_template: plain
   seq_length: 2048
 batch:
-  micro_batch_size: 16
+  micro_batch_tokens: 10240
   global_batch_size: 256
 train:
   train_samples: 558128

@@ -35,7 +35,7 @@ data:
     {% for message in messages %}{% if message.role == 'assistant' %}ASSISTANT: {{ message.content }}{{ eos_token }}{%
     else %}USER: {{ message.content + ' ' }}{% endif %}{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}
 batch:
-  micro_batch_size: 4
+  micro_batch_tokens: 8192
   global_batch_size: 128
 train:
   train_samples: 665298

@@ -30,7 +30,7 @@ data:
   train: train.json
   seq_length: 4096
 batch:
-  micro_batch_size: 1
+  micro_batch_tokens: 4096
   global_batch_size: 64
 train:
   train_iters: 1000  # Or train.train_epochs=1.

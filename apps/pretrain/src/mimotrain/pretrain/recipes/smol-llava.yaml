@@ -29,7 +29,7 @@ data:
   valid: builtin:digits/valid
   seq_length: 1024
 batch:
-  micro_batch_size: 4
+  micro_batch_tokens: 1024
   global_batch_size: 8
 train:
   train_iters: 100

@@ -37,7 +37,7 @@ data:
   seq_length: 2048
 
 batch:
-  micro_batch_size: 8
+  micro_batch_tokens: 256
   global_batch_size: 16
 
 train:

@@ -72,7 +72,8 @@ class RankContext:
         return Share(
             replicas=grids["language"].dp,
             replica=replica.get("language"),
-            micro_batch_size=self.config.batch.micro_batch_size,
+            micro_batch_size=self.config.batch.micro_batch_size or 1,
+            micro_batch_tokens=self.config.batch.micro_batch_tokens,
             pad_multiple=(layout.tp if layout.sequence_parallel else 1) * (2 * layout.cp if layout.cp > 1 else 1),
             count_multiple=layout.pp if layout.vpp > 1 else 1,  # The interleaved schedule takes pp at a time.
             decode=frozenset(first_stage - {"language", *placed}),

@@ -51,7 +51,13 @@ class Session:
                 self.context.groups[module], self.config.seed, module, self.progress.consumed_samples, *unit
             )
 
+        # Rows are dealt in turn, so those that meet in the experts are consecutive, and the same for any dp.
+        layout, share = self.config.parallel.language, self.context.share()
+        meeting = layout.ep // math.gcd(layout.ep, layout.cp)
+        rows, serving = data.rows + -data.rows % meeting, None
+        for number, batch in enumerate(data.micro_batches):
+            if data.rows <= number * share.replicas + (share.replica or 0) < rows:
+                serving = batch
         # Each rank that shares a micro-batch adds a gradient, and two to a tied embedding.
-        layout, micro_batches = self.config.parallel.language, len(data.sample_ids) / self.config.batch.micro_batch_size
-        terms = 2 * math.ceil(micro_batches) * layout.tp * layout.cp + data.media_items
-        return BitwiseStep(data.real_tokens, terms, seed)
+        terms = 2 * rows * layout.tp * layout.cp + data.media_items
+        return BitwiseStep(data.real_tokens, terms, seed, serving)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import permutations
 
 from mimotrain.mimo_models import Preprocessor, untrained_weights
 from mimotrain.pgroups import Grid
@@ -29,6 +30,7 @@ def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {'; '.join(_parameter_counts(run))} parameters",
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
+        f"rows    {_rows(run)}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
     notes = (
@@ -39,6 +41,15 @@ def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
         *run.plan.warnings,
     )
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _rows(run: Run) -> str:
+    size, tokens = run.config.batch.micro_batch_size, run.config.batch.micro_batch_tokens
+    if tokens is None:
+        return f"of {size:,} sample(s)"
+    if longer := int((run.train_loader.corpus.index.lengths > tokens).sum()):
+        return f"of up to {tokens:,} tokens; {longer:,} longer sample(s) have one each"
+    return f"of up to {tokens:,} tokens"
 
 
 def _parameter_counts(run: Run) -> Iterator[str]:
@@ -65,7 +76,11 @@ def _numerics(run: Run) -> Iterator[str]:
         return
     yield promise(now)
     before = run.starting_point.resumed.bitwise_conditions if run.starting_point.resumed else {}
-    if changed := [f"{name} {now[name]} (was {was})" for name, was in before.items() if now.get(name, was) != was]:
+    changed = [f"{name} {now[name]} (was {was})" for name, was in before.items() if now.get(name, was) != was]
+    for name, other in permutations(("micro_batch_size", "micro_batch_tokens")):
+        if name in now and other in before:
+            changed.append(f"{name} {now[name]} (was {other} {before[other]})")
+    if changed:
         yield f"warning: with {', '.join(changed)}, the last bits will differ from those of an unbroken run."
 
 

@@ -57,14 +57,20 @@ def _batch_sizes(plan: Plan) -> list[dict[str, int]]:
 
 def _batches_table(config: Config, plan: Plan) -> Table:
     result = table("from step", "after samples", "global batch", "micro-batches per replica")
-    unit = config.batch.micro_batch_size * plan.schedule.data_parallel_size
     rows = [
-        [*(f"{number:,}" for number in entry.values()), f"{entry['global_batch_size'] / unit:g}"]
+        [*(f"{number:,}" for number in entry.values()), _micro_batches(config, plan, entry["global_batch_size"])]
         for entry in _batch_sizes(plan)
     ]
     for row in rows if len(rows) <= _MOST_PHASES else [*rows[: _MOST_PHASES - 2], ["..."], rows[-1]]:
         result.add_row(*row)
     return result
+
+
+def _micro_batches(config: Config, plan: Plan, size: int) -> str:
+    batch, replicas = config.batch, plan.schedule.data_parallel_size
+    if batch.micro_batch_size:
+        return f"{size / (batch.micro_batch_size * replicas):g}"
+    return f"{size / replicas:g} samples, in rows of up to {batch.micro_batch_tokens:,} tokens"
 
 
 def _rates_table(config: Config, plan: Plan) -> Table:

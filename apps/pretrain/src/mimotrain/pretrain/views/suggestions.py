@@ -55,6 +55,9 @@ def print_estimate(job: Job, label: str, estimate: Estimate) -> None:
     parts = ", ".join(f"{part} {bytes_shown(size)}" for part, size in estimate.memory._asdict().items())
     print(f"\n{label} {_described(job, estimate.layout)}")
     print(f"   {estimate.speed.step_s:.3g} s per step, {estimate.speed.bubble:.0%} pipeline bubble")
+    if estimate.layout.micro_batch_tokens:
+        rows, samples = estimate.layout.micro_batches(job), estimate.layout.row_samples(job)
+        print(f"   about {rows:,} micro-batch(es) per replica, of {samples:.3g} sample(s) each")
     print(f"   {bytes_shown(sum(estimate.memory))} per rank{'' if estimate.fits else ', which does not fit'}: {parts}")
     if estimate.overrides:
         print(f"   {shlex.join(estimate.overrides)}")

@@ -4,35 +4,41 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 
+type Arrangement = list[list[list[int]]]
+"""Samples by replica, then by micro-batch."""
 
-def arrange(
-    sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]
-) -> list[list[list[int]]]:
+
+def arrange(sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]) -> Arrangement:
     """Returns sample ids by replica, then by micro-batch, balanced by `costs`. Every rank computes the same.
 
     Every replica gets the same number of micro-batches, even if some are empty: each one takes part in collectives.
     """
     count = math.ceil(len(sample_ids) / (replicas * micro_batch_size))
     return [
-        [[sample_ids[place] for place in row] for row in _balanced(share, costs, count, micro_batch_size)]
-        for share in _balanced(range(len(sample_ids)), costs, replicas, count * micro_batch_size)
+        [[sample_ids[place] for place in row] for row in balanced(share, costs, count, micro_batch_size)]
+        for share in balanced(range(len(sample_ids)), costs, replicas, count * micro_batch_size)
     ]
 
 
-def deal(
-    sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]
-) -> list[list[list[int]]]:
-    """Returns what `arrange` does, with micro-batches that are the same for any number of replicas.
-
-    They are balanced among themselves, and then dealt out in turn, from the costliest down.
-    """
-    rows = _balanced(range(len(sample_ids)), costs, math.ceil(len(sample_ids) / micro_batch_size), micro_batch_size)
-    rows.sort(key=lambda row: -sum(costs[place] for place in row))
-    rows += [[]] * (-len(rows) % replicas)
-    return [[[sample_ids[place] for place in row] for row in rows[replica::replicas]] for replica in range(replicas)]
+def deal(sample_ids: Sequence[int], replicas: int, micro_batch_size: int, costs: Sequence[float]) -> Arrangement:
+    """Returns what `arrange` does, with micro-batches that are the same for any number of replicas."""
+    rows = balanced(range(len(sample_ids)), costs, math.ceil(len(sample_ids) / micro_batch_size), micro_batch_size)
+    return with_ids(dealt(rows, replicas, costs), sample_ids)
 
 
-def _balanced(places: Iterable[int], costs: Sequence[float], count: int, capacity: int) -> list[list[int]]:
+def dealt(rows: Iterable[list[int]], replicas: int, costs: Sequence[float]) -> Arrangement:
+    """Deals rows of places out in turn, from the costliest down. Empty ones complete the last round."""
+    ordered = sorted(rows, key=lambda row: -sum(costs[place] for place in row))
+    ordered += [[]] * (-len(ordered) % replicas)
+    return [ordered[replica::replicas] for replica in range(replicas)]
+
+
+def with_ids(places: Arrangement, sample_ids: Sequence[int]) -> Arrangement:
+    """Replaces each place in a step by the id of the sample that is there."""
+    return [[[sample_ids[place] for place in row] for row in rows] for rows in places]
+
+
+def balanced(places: Iterable[int], costs: Sequence[float], count: int, capacity: int) -> list[list[int]]:
     """Gives the costliest sample that is left to the lightest of `count` bins that has room."""
     bins: list[list[int]] = [[] for _ in range(count)]
     lightest = [(0.0, number) for number in range(count)]

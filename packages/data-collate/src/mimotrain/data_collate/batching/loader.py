@@ -14,9 +14,10 @@ from ..corpus import Corpus
 from ..modalities.files import ChangedFile
 from ..sample import Sample, padding_sample
 from ..settings import DataError
-from .arrange import arrange, deal
+from .arrange import Arrangement, arrange, deal, with_ids
 from .collate import MicroBatch, collate
 from .decode import EncoderInputs, decode_items, decode_media
+from .fill import fill, fill_and_deal
 from .route import route
 from .share import Share
 from .workers import map_in_workers
@@ -58,6 +59,8 @@ class StepData:
     real_tokens: int
     """The whole step's tokens, without padding and the records that the index marks as bad."""
     _corpus: Corpus = field(repr=False)
+    rows: int = 0
+    """The whole step's micro-batches that hold samples."""
 
     @property
     def media_items(self) -> int:
@@ -120,6 +123,7 @@ class _DecodedStep:
     micro_batches: list[tuple[list[int], EncoderInputs]]
     rounds: dict[str, list[_Round]]
     failed: dict[int, str]
+    rows: int
 
     def pin_memory(self) -> Self:
         """Moves the media to page-locked memory. torch's loader calls a method of this name in a thread of its own."""
@@ -142,13 +146,8 @@ class _StepDecoder(Dataset[_DecodedStep]):
     costs: Costs | None
 
     def __getitem__(self, sample_ids: Sequence[int]) -> _DecodedStep:
-        share = self.share
-        step = _DecodedStep(sample_ids, [], {}, {})
-        costs = self.costs(sample_ids) if self.costs else self.corpus.index.lengths[list(sample_ids)].tolist()
-        arrangement = (deal if share.fixed_micro_batches else arrange)(
-            sample_ids, share.replicas, share.micro_batch_size, costs
-        )
-        arrangement = [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
+        share, arrangement = self.share, self._arranged(sample_ids)
+        step = _DecodedStep(sample_ids, [], {}, {}, sum(bool(row) for rows in arrangement for row in rows))
         if share.replica is not None:
             for ids in arrangement[share.replica]:
                 inputs, failed = decode_media(_StandIns(self.corpus, {}), ids, share.decode.difference(share.routed))
@@ -170,6 +169,19 @@ class _StepDecoder(Dataset[_DecodedStep]):
                 step.rounds[name].append(_Round(ways, columns, inputs[name]))
                 step.failed.update(failed)
         return step
+
+    def _arranged(self, sample_ids: Sequence[int]) -> Arrangement:
+        share, lengths = self.share, self.corpus.index.lengths[list(sample_ids)].tolist()
+        costs, tokens = self.costs(sample_ids) if self.costs else lengths, share.micro_batch_tokens
+        if tokens and share.fixed_micro_batches:
+            arrangement = with_ids(fill_and_deal(lengths, share.replicas, tokens, costs), sample_ids)
+        elif tokens:
+            arrangement = with_ids(fill(lengths, share.replicas, tokens, costs, share.count_multiple), sample_ids)
+        elif share.fixed_micro_batches:
+            arrangement = deal(sample_ids, share.replicas, share.micro_batch_size, costs)
+        else:
+            arrangement = arrange(sample_ids, share.replicas, share.micro_batch_size, costs)
+        return [rows + [[]] * (-len(rows) % share.count_multiple) for rows in arrangement]
 
 
 def load_steps(
@@ -209,6 +221,7 @@ def load_steps(
             skipped={sample_id: index.bad[sample_id] for sample_id in all_ids[lengths == 0].tolist()},
             real_tokens=int(lengths.sum()),
             _corpus=corpus,
+            rows=step.rows,
         )
 
 

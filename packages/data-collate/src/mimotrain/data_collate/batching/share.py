@@ -41,8 +41,12 @@ class Share:
     """Whether this rank trains on a GPU, and so gets pinned tensors. Default: whether it has started CUDA."""
     fixed_micro_batches: bool = False
     """Whether a step's micro-batches must be the same for any number of replicas, which balances those less well."""
+    micro_batch_tokens: int | None = None
+    """Replaces `micro_batch_size`: rows are filled up to this length, before padding. A longer sample is alone."""
 
     def __post_init__(self) -> None:
         sizes = (self.micro_batch_size, self.pad_multiple, self.count_multiple)
+        if self.micro_batch_tokens is not None and self.micro_batch_tokens < 1:
+            raise ValueError(f"micro_batch_tokens must be positive: got {self}")
         if not 0 <= (self.replica or 0) < self.replicas or min(sizes) < 1:
             raise ValueError(f"sizes must be positive, and replica one of the replicas: got {self}")

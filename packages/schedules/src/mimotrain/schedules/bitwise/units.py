@@ -21,18 +21,20 @@ class UnitSeeder(Protocol):
 
 @dataclass(frozen=True)
 class BitwiseStep:
-    """What a step needs for modules that were wrapped with `exact`. Every rank gives the same values."""
+    """What a step needs for modules that were wrapped with `exact`. Every rank gives the same numbers."""
 
     tokens: int
     """In the whole step. Gradients are rounded in proportion."""
     terms: int
     """At least the number of gradients, on all ranks together, that are added up for any one weight."""
     seed: UnitSeeder
+    serving: Mapping[str, Any] | None = None
+    """This rank's row of padding, if any, during which its experts work on another replica's samples. It counts."""
 
     def begin_micro_batch(self, batch: Mapping[str, Any], chunk: WrappedChunk) -> Callable[[], None]:
         """Prepares the forward step for a micro-batch. Returns what to call between its encoders and the chunk."""
         sample_ids = batch["sample_ids"].tolist()
-        cast(ExactDDP, chunk).has_samples = bool(sample_ids)
+        cast(ExactDDP, chunk).has_samples = bool(sample_ids) or batch is self.serving
         self.seed("language", "step", *sample_ids)
         return partial(self.seed, "language", "model", *sample_ids)
 
