@@ -40,6 +40,7 @@ def _language(job: Job, layout: Layout, stage: int) -> Memory:
         micro_batches=layout.micro_batches(job),
         recompute=layout.recompute,
         recompute_layers=layout.recompute_layers,
+        deterministic=job.config.numerics == "bitwise",
         value_bytes=job.value_bytes,
         wrapper=layout.data_parallel,
     )

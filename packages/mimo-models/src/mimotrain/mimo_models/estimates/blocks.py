@@ -1,4 +1,4 @@
-"""What each block of a language model holds, computes and saves. Imports no torch."""
+"""What each block of a language model holds and computes. Imports no torch."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -17,8 +17,6 @@ class BlockCost(NamedTuple):
     """Parameters that every tensor-parallel rank holds."""
     active_weights: int
     """The weights in the matrices that one token passes through."""
-    saved_values: int
-    """The values per token that are kept for the backward pass."""
     experts: int = 0
     """The routed experts' parameters."""
     pair_flops: int = 0
@@ -57,7 +55,6 @@ def _attention(settings: LanguageSettings) -> BlockCost:
         split=matrices + (queries + gates + 2 * keys) * family.qkv_bias,
         replicated=width + 2 * settings.head_size * family.qk_norm,
         active_weights=matrices,
-        saved_values=3 * width + 2 * (queries + gates + keys),
         pair_flops=4 * queries,
     )
 
@@ -71,15 +68,13 @@ def _delta_net(settings: LanguageSettings) -> BlockCost:
         split=matrices + convolved * sizes.linear_conv_kernel_dim + 2 * heads,
         replicated=width + sizes.linear_value_head_dim,
         active_weights=matrices,
-        # With fla's kernel. The plain form is recomputed, and so keeps a little less.
-        saved_values=3 * width + 2 * convolved + 3 * values + heads * (2 * sizes.linear_key_head_dim + chunk),
         state_flops=4 * chunk * (keys + values) + 6 * values * sizes.linear_key_head_dim,
     )
 
 
 def _mlp(settings: LanguageSettings) -> BlockCost:
     width, matrices = settings.hidden_size, 3 * settings.hidden_size * settings.ffn_size
-    return BlockCost(matrices, width, matrices, saved_values=2 * width + 3 * settings.ffn_size)
+    return BlockCost(matrices, width, matrices)
 
 
 def _experts(settings: LanguageSettings) -> BlockCost:
@@ -89,6 +84,5 @@ def _experts(settings: LanguageSettings) -> BlockCost:
         split=3 * width * shared,
         replicated=width + routers,
         active_weights=3 * width * visited + routers,
-        saved_values=2 * width + 3 * visited,
         experts=3 * width * count * settings.expert_size,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..description import ModelDescription
 from ..families.base.settings import TransformerSettings
 from ..layers.limits import LOGITS_AT_ONCE
-from .blocks import block_costs
+from .activations import SavedValues
 from .parameters import ParameterCount, encoder_parameters, language_parameters
 
 
@@ -38,22 +38,25 @@ def language_memory(
     value_bytes: int,
     wrapper: str = "distributed_optimizer",
     recompute_layers: int | None = None,
+    deterministic: bool = False,
 ) -> Memory:
     """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples.
 
-    `recompute` is for all of the stage's layers, unless `recompute_layers` says how many.
+    `recompute` is for all of the stage's layers, unless `recompute_layers` says how many. `deterministic` is for
+    torch's deterministic algorithms.
     """
     settings = description.settings.language
     tokens = micro_batch_size * description.seq_length / cp
-    saved = [block.saved_values for block in block_costs(settings)]
+    saved = SavedValues(settings, tp, cp, deterministic).by_block()
     # Interleaving starts further chunks before the first backward pass.
     in_flight = min(micro_batches, pp - stage + (vpp > 1) * (pp - 1) / vpp)
     layers = math.ceil(settings.num_layers / pp)
     recomputed = min(layers, recompute_layers or layers * recompute)
-    per_token = in_flight * (recomputed * 2 * settings.hidden_size + (layers - recomputed) * sum(saved) / len(saved))
+    inputs = 2 * settings.hidden_size / tp
+    per_token = in_flight * (recomputed * inputs + (layers - recomputed) * sum(saved) / len(saved))
     if recomputed == layers:  # Otherwise the later layers have made room by the time that one is computed again.
         per_token += max(saved)
-    activations = tokens * value_bytes * per_token / tp
+    activations = tokens * value_bytes * per_token
     if stage == pp - 1:
         activations += 10 * min(LOGITS_AT_ONCE, tokens * description.vocab_size / tp)
     count = language_parameters(description, tp, ep, pp, vpp, stage)

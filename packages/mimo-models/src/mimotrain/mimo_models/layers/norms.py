@@ -27,7 +27,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """torch's, which is one kernel on a GPU, but on a CPU a chain of operations that keeps two copies of its input."""
 
     def forward(self, x: Tensor) -> Any:
-        return super().forward(x) if x.is_cuda else _RMSNorm.apply(x, self.weight, self.eps)
+        return super().forward(x) if x.is_cuda else lean_rms_norm(x, self.weight, self.eps)
 
 
 class ZeroCenteredRMSNorm(Fusion):
@@ -42,7 +42,7 @@ class ZeroCenteredRMSNorm(Fusion):
         return rms_norm(x, 1 + weight.float(), eps)
 
     def eager(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _RMSNorm.apply(x, 1 + weight.float(), eps)
+        return lean_rms_norm(x, 1 + weight.float(), eps)
 
     def forward(self, x: Tensor) -> Any:
         return super().forward(x, self.weight, self.eps)
@@ -51,6 +51,11 @@ class ZeroCenteredRMSNorm(Fusion):
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalises the last axis, in the precision of `weight`."""
     return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
+
+
+def lean_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+    """The same without a compiler, in a form that keeps only `x` itself for the backward pass."""
+    return _RMSNorm.apply(x, weight, eps)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -232,7 +232,7 @@ def _frequencies(settings: LanguageSettings) -> tuple[Tensor, float]:
 def _recomputation(
     settings: LanguageSettings, groups: ProcessGroupCollection, options: BuildOptions, chunk: int
 ) -> dict[str, Any]:
-    """Returns megatron-core's settings for a chunk's share of `recompute_layers`. The earlier chunks take theirs first."""
+    """Returns megatron-core's settings for a chunk's share of `recompute_layers`. Earlier chunks are served first."""
     if options.recompute_layers is None:
         return {}
     pp = groups.pp

@@ -1,12 +1,13 @@
 """Takes the fused projection apart into queries, keys and values, and applies the rotary embedding on the way."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..fusion import Fusion
-from ..norms import rms_norm
+from ..norms import lean_rms_norm, rms_norm
 
 type HeadNorms = tuple[Tensor, Tensor, float]
 """The weights of the query and key norms, and their epsilon."""
@@ -37,11 +38,17 @@ class SplitAndRotate(Fusion):
     """
 
     @staticmethod
-    def formula(mixed: Tensor, table: Tensor, norms: HeadNorms | None, gated: bool = False) -> Any:
+    def formula(
+        mixed: Tensor,
+        table: Tensor,
+        norms: HeadNorms | None,
+        gated: bool = False,
+        norm: Callable[[Tensor, Tensor, float], Tensor] = rms_norm,
+    ) -> Any:
         query, key, value = _split(mixed)
         query, *gates = query.unflatten(2, (-1, 2)).unbind(3) if gated else [query]
         if norms:
-            query, key = rms_norm(query, norms[0], norms[2]), rms_norm(key, norms[1], norms[2])
+            query, key = norm(query, norms[0], norms[2]), norm(key, norms[1], norms[2])
         cos, sin = table[:, :, None, None].unbind(1)
         half, still = table.size(2), mixed.size(3) - 2 * table.size(2)
 
@@ -54,7 +61,7 @@ class SplitAndRotate(Fusion):
 
     def eager(self, mixed: Tensor, table: Tensor, norms: HeadNorms | None, gated: bool = False) -> Any:
         if norms or gated or 2 * table.size(2) < mixed.size(3):
-            return self.formula(mixed, table, norms, gated)
+            return self.formula(mixed, table, norms, gated, lean_rms_norm)
         return _SplitAndRotate.apply(mixed, table)
 
 

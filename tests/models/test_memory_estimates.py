@@ -1,0 +1,99 @@
+"""The activations that `plan` counts are the bytes that autograd saves."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import long
+
+from mimotrain import pgroups
+from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, ModelSettings, build_module, language_memory
+from mimotrain.mimo_models.families.base.language import LanguageFamily
+from mimotrain.pgroups.testing import run_ranks
+
+LENGTH = 128
+SIZES = {"hidden_size": 256, "num_attention_heads": 8, "num_query_groups": 2, "ffn_hidden_size": 512}
+EXPERTS = {"num_experts": 16, "moe_router_topk": 4, "moe_ffn_hidden_size": 96}
+HYBRID = {"linear_attention_freq": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+SMALL_ENCODER = {"type": "clip", "num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
+
+
+def saved_bytes(model, run):
+    """The bytes of the distinct storages, other than weights, that autograd keeps for `run()`."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = run()
+    assert output.requires_grad
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+def language_ratio(architecture, keys, groups, compiled):
+    """Estimated over saved bytes, for what two more blocks add."""
+    keys = SIZES | keys
+    keys |= (EXPERTS if "moe" in architecture else {}) | (HYBRID if "qwen3_5" in architecture else {})
+    keys |= {"kv_channels": 64} if "qwen3" in architecture else {}
+    tp, cp, ep = groups.tp.size(), groups.cp.size(), groups.ep.size()
+    options = BuildOptions(torch.bfloat16, sequence_parallel=tp > 1, kernels=Kernels(compile=compiled))
+    tokens, found = torch.arange(LENGTH)[None], []
+    media = [(torch.arange(1), torch.ones(1, 256, dtype=torch.bfloat16, requires_grad=True))]
+    for layers in (2, 4):
+        language = keys | {"architecture": architecture, "num_layers": layers}
+        settings = ModelSettings(language=language, encoders={"image": SMALL_ENCODER})
+        description = ModelDescription.of(settings, tokenizer_size=LENGTH, seq_length=LENGTH)
+        [model] = build_module(description, "language", groups, device=torch.device("cpu"), options=options)
+        saved = torch.tensor(saved_bytes(model, partial(model, tokens, tokens, torch.tensor([0, LENGTH]), media=media)))
+        dist.all_reduce(saved)  # The routers do not share tokens out evenly.
+        estimate = language_memory(
+            description,
+            **{"stage": 0, "tp": tp, "cp": cp, "ep": ep, "pp": 1, "vpp": 1, "dp": ep},
+            micro_batch_size=1,
+            micro_batches=1,
+            recompute=False,
+            value_bytes=2,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+        found.append((estimate.activations, int(saved) / dist.get_world_size()))
+    return (found[1][0] - found[0][0]) / (found[1][1] - found[0][1])
+
+
+def language_ratios(cases, axes, compiled=False, deterministic=False):
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    groups = pgroups.create_groups(pgroups.start(), pgroups.Grid(range(dist.get_world_size()), **axes))
+    pgroups.seed_rngs(groups, 0)
+    torch.use_deterministic_algorithms(deterministic)
+    return {f"{name} {keys}": language_ratio(name, keys, groups, compiled) for name, keys in cases}
+
+
+def assert_close_and_safe(ratios):
+    assert not {case: ratio for case, ratio in ratios.items() if not 0.97 < ratio < 1.1}
+
+
+def test_every_language_family():
+    assert_close_and_safe(*run_ranks(language_ratios, 1, [(name, {}) for name in LanguageFamily.registry], {}))
+
+
+def test_adapters_frozen_weights_and_dropout():
+    variants = [{"lora": {"rank": 4}}, {"frozen": True}, {"hidden_dropout": 0.1}]
+    cases = [(name, keys) for name in ("llama", "qwen3_moe") for keys in variants]
+    assert_close_and_safe(*run_ranks(language_ratios, 1, cases, {}))
+
+
+@pytest.mark.parametrize("axis", ["tp", "cp", long("ep")])
+def test_split_layers(axis):
+    cases = [("qwen3_moe", {}), ("qwen3", {"num_query_groups": 1}), ("qwen3_5_moe", {})]
+    assert_close_and_safe(run_ranks(language_ratios, 2, cases[: 1 if axis == "ep" else None], {axis: 2})[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["compiled", "deterministic"])
+def test_other_kernels(mode):
+    cases = [("llama", {}), ("qwen3_moe", {})]
+    assert_close_and_safe(*run_ranks(partial(language_ratios, **{mode: True}), 1, cases, {}, timeout=300))
