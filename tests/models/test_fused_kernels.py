@@ -1,6 +1,5 @@
 """The fused operations do the work that they claim to save, on real ranks, and change no result."""
 
-from collections import Counter
 from functools import partial
 from itertools import pairwise
 
@@ -8,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_same, configured, long, make_job, merged, parallel, reference, train, train_on_rank
-from torch.utils._python_dispatch import TorchDispatchMode
+from traffic import Traffic
 
 from mimotrain import pgroups
 from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, ModelSettings, build_module
 from mimotrain.pgroups.testing import run_ranks
-from mimotrain.pretrain import default_forward_step
+from mimotrain.pretrain import default_forward_step, pretrain
 
 SHORT = "train.train_iters=2 data.valid=null batch.micro_batch_size=2"
 PADDED_VOCABULARY, WIDTH = 384, 32
@@ -64,22 +63,8 @@ def test_the_loss_in_chunks_is_the_whole_loss(job, layout, forward_step):
     assert sum(rows) == needed if forward_step is default_forward_step else needed < sum(rows) < 2 * needed
 
 
-class Operations(TorchDispatchMode):
-    """Counts operations by name and by the shape of their result."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.seen[func.overloadpacket.__name__, tuple(result.shape)] += 1
-        return result
-
-
 def operations_of(config):
-    with Operations() as operations:
+    with Traffic() as operations:
         train_on_rank(config)
     return operations.seen
 
@@ -89,6 +74,53 @@ def test_weight_gradients_are_added_in_place(job):
     for shape, uses in [((PADDED_VOCABULARY, WIDTH), 1), ((96, WIDTH), 4), ((48, 16), 2)]:  # Output, MLP, encoder.
         assert seen["addmm_", shape] == uses
         assert not {("mm", shape), ("add_", shape), ("add", shape), ("embedding_dense_backward", shape)} & seen.keys()
+
+
+@pytest.mark.parametrize(("ranks", "layout", "width"), [(1, "", 40), long(1, "", 13), long(2, "ep=2", 40)])
+def test_experts_add_their_gradients_in_place(job, ranks, layout, width):
+    experts = f"model.language.num_experts=6 model.language.ffn_hidden_size={width} model.language.num_layers=1"
+    config = configured(job, f"{SHORT} train.train_iters=1 batch.micro_batch_size=4 {experts} {parallel(layout)}")
+    seen, held = run_ranks(operations_in_passes, ranks, config)[0], 6 // ranks
+    for outputs, inputs in [(2 * width, WIDTH), (WIDTH, width)]:
+        assert seen["addmm_", (outputs, inputs)] >= held
+        whole = {(held * outputs, inputs), (held, outputs, inputs), (held, inputs, outputs)}
+        assert not [name for name, shape in seen if shape in whole]
+
+
+def operations_in_passes(config):
+    """What the forward and backward passes of a run do, without its setting up and its optimizer."""
+    from mimotrain.schedules import StepRunner
+
+    traffic, run = Traffic(), StepRunner.launch
+
+    def counted(*args, **kwargs):
+        with traffic:
+            return run(*args, **kwargs)
+
+    StepRunner.launch = counted
+    pretrain(config)
+    return traffic.seen
+
+
+def more_operations_with_adapters():
+    """What adapters add to a frozen model's passes over a row of 57 tokens."""
+    counts = []
+    for adapted in (True, False):
+        [model] = build({"ffn_hidden_size": 48, "lora": {"rank": 3}})
+        for module in model.modules():
+            if not adapted and hasattr(module, "adapter"):
+                del module.forward
+        with Traffic() as traffic:
+            model(**row([50, 7])).sum().backward()
+        counts.append(traffic.seen)
+    return counts[0] - counts[1]
+
+
+def test_adapters_touch_wide_activations_only_inside_products():
+    [seen] = run_ranks(more_operations_with_adapters, 1)
+    wide = [(name, count) for (name, shape), count in seen.items() if shape[0] == 57 and shape[-1] >= WIDTH]
+    assert {name for name, _ in wide} == {"addmm_"}
+    assert sum(count for _, count in wide) == 2 * 4 * 2  # Blocks x layers x passes.
 
 
 def penalising(in_loss, batches, model):
@@ -149,9 +181,10 @@ def compare_experts(width, dtype):
         inner = F.silu(ups[:, 0] @ token) * (ups[:, 1] @ token)
         return scores.softmax(0) @ (downs @ inner[:, :, None]).squeeze(2)
 
-    with Operations() as operations:
+    with Traffic() as operations:
         found = layer(tokens)[0]
-    assert sum(count for (name, _), count in operations.seen.items() if name == "_grouped_mm") == 2
+    assert sum(count for (name, _), count in operations.seen.items() if name == "_grouped_mm") == 2 * (width == 48)
+    assert not [name for name, shape in operations.seen if len(shape) == 3 and shape[0] == 4]  # No weight is copied.
     expected = torch.stack([one(token) for token in tokens[:, 0].float()])[:, None]
     results = [[y, *torch.autograd.grad(y.square().sum(), [tokens, *weights])] for y in (found.float(), expected)]
     assert not results[0][3][: 2 * width].any()
@@ -159,7 +192,7 @@ def compare_experts(width, dtype):
         assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 5e-2) * theirs.norm()
 
 
-@pytest.mark.parametrize("width", [48, 13])  # torch's grouped product refuses the second as it is.
+@pytest.mark.parametrize("width", [48, 13])  # torch's grouped product refuses the second.
 def test_experts_run_as_one_grouped_product(width):
     run_ranks(compare_experts, 1, width, torch.float32)
 

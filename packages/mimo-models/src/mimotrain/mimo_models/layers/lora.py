@@ -1,6 +1,6 @@
 """A low-rank adapter beside one of megatron-core's tensor-parallel linear layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,17 @@ from megatron.core.tensor_parallel import (
     set_tensor_model_parallel_attributes,
 )
 from torch import Tensor
+
+type LayerOutput = tuple[Tensor, Tensor | None]
+"""The product, and a bias that is still to be added."""
+
+_EXCHANGES = {
+    (True, False): copy_to_tensor_model_parallel_region,
+    (True, True): gather_from_sequence_parallel_region,
+    (False, False): reduce_from_tensor_model_parallel_region,
+    (False, True): reduce_scatter_to_sequence_parallel_region,
+}
+"""How the narrow middle crosses between ranks, by whether the layer splits its outputs, and sequence parallelism."""
 
 
 class Adapter(torch.nn.Module):
@@ -34,35 +45,64 @@ class Adapter(torch.nn.Module):
     ) -> None:
         """`part_rows` has, for each part with an adapter, the rows of this rank's `weight` that belong to it."""
         super().__init__()
-        self._tp, self._sequence_parallel, self._scale = tp, sequence_parallel, scale
-        self._splits_outputs = weight.partition_dim == 0
+        splits_outputs = weight.partition_dim == 0
+        self._tp, self._exchange = tp, _EXCHANGES[splits_outputs, sequence_parallel]
         self.a = torch.nn.Parameter(weight.new_empty(len(part_rows) * rank, weight.size(1)))
         self.b = torch.nn.Parameter(weight.new_empty(len(weight), rank))
-        whole: Any = self.a if self._splits_outputs else self.b
+        whole: Any = self.a if splits_outputs else self.b
         whole.sequence_parallel = sequence_parallel
-        set_tensor_model_parallel_attributes(self.b if self._splits_outputs else self.a, True, weight.partition_dim, 1)
-        self._in_part = torch.zeros(len(weight), len(part_rows), 1, dtype=torch.bool)
+        set_tensor_model_parallel_attributes(self.b if splits_outputs else self.a, True, weight.partition_dim, 1)
+        self._scales = torch.zeros(len(weight), len(part_rows), 1)
+        """The scale where a row of B belongs to a part, and zero elsewhere."""
         for part, ranges in enumerate(part_rows):
             for rows in ranges:
-                self._in_part[rows, part] = True
+                self._scales[rows, part] = scale
 
-    def forward(self, x: Tensor, output: Tensor) -> Tensor:
-        # Only the narrow middle crosses between ranks.
-        middle = F.linear(x, self.a) * self._scale
-        if self._splits_outputs:
-            exchange = (
-                gather_from_sequence_parallel_region
-                if self._sequence_parallel
-                else copy_to_tensor_model_parallel_region
-            )
-        elif self._sequence_parallel:
-            exchange = reduce_scatter_to_sequence_parallel_region
-        else:
-            exchange = reduce_from_tensor_model_parallel_region
-        self._in_part = self._in_part.to(x.device, non_blocking=True)
-        return output + F.linear(exchange(middle, group=self._tp), (self.b.unsqueeze(1) * self._in_part).flatten(1))
+    def forward(self, x: Tensor, *, layer: Callable[[Tensor], LayerOutput]) -> LayerOutput:
+        """Takes the place of the layer's own `forward`, which is `layer`."""
+        x, middle = _Down.apply(x, self.a)
+        output, bias = layer(x)
+        if self._tp.size() > 1:
+            middle = self._exchange(middle, group=self._tp)
+        self._scales = self._scales.to(x.device, non_blocking=True)
+        return _Up.apply(output, middle, self.b, self._scales), bias
 
 
-def add_adapter_output(linear: Any, args: tuple[Tensor, ...], result: tuple[Tensor, Tensor | None]) -> Any:
-    """The forward hook of a layer that has an `adapter`."""
-    return linear.adapter(args[0], result[0]), result[1]
+class _Down(torch.autograd.Function):
+    """Returns x, for the layer, and A x. Going back, it adds to the layer's gradient of x inside the product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, a)
+        return x, F.linear(x, a)
+
+    @staticmethod
+    def backward(ctx: Any, to_x: Tensor, to_middle: Tensor) -> tuple[Tensor, Tensor]:
+        x, a = ctx.saved_tensors
+        to_x, rows = to_x.contiguous(), to_middle.flatten(0, -2)
+        to_x.flatten(0, -2).addmm_(rows, a)
+        return to_x, rows.T @ x.flatten(0, -2)
+
+
+class _Up(torch.autograd.Function):
+    """Adds B's product to the layer's output in place. Nothing else reads that output, or has saved it."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, middle: Tensor, b: Tensor, scales: Tensor) -> Tensor:
+        ctx.scales = scales
+        ctx.save_for_backward(middle, b)
+        # Not `mark_dirty`, which autograd refuses for what a collective has passed through.
+        total = output.data.contiguous()
+        total.flatten(0, -2).addmm_(middle.flatten(0, -2), _by_part(b, scales).T)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (middle, b), scales = ctx.saved_tensors, ctx.scales
+        to_parts = (grad.flatten(0, -2).T @ middle.flatten(0, -2)).view(len(b), -1, b.size(1))
+        return grad, grad @ _by_part(b, scales), to_parts.mul_(scales).sum(1), None
+
+
+def _by_part(b: Tensor, scales: Tensor) -> Tensor:
+    """Returns B as [outputs, parts x rank], scaled, with zeros wherever a row meets another part's A."""
+    return torch.mul(b.unsqueeze(1), scales, out=b.new_empty(len(b), scales.size(1), b.size(1))).flatten(1)

@@ -49,31 +49,32 @@ class SwiGLU(Fusion):
     @staticmethod
     def formula(both: Tensor, weights: Tensor | None = None) -> Tensor:
         gate, up = both.chunk(2, dim=-1)
-        return _weighted(F.silu(gate) * up, weights)
+        rows = F.silu(gate) * up
+        return rows if weights is None else (rows * weights).to(rows.dtype)
 
     def eager(self, both: Tensor, weights: Tensor | None = None) -> Tensor:
-        return _weighted(_SwiGLU.apply(both), weights)
-
-
-def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
-    return rows if weights is None else (rows * weights).to(rows.dtype)
+        return _SwiGLU.apply(both, weights)
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Keeps only its input, and writes both halves of the gradient straight into one tensor."""
+    """Keeps only its inputs, and writes both halves of the gradient straight into one tensor."""
 
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
+    def forward(ctx: Any, both: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(both, weights)
         gate, up = both.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        rows = F.silu(gate).mul_(up)
+        return rows if weights is None else rows.mul_(weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        both, weights = ctx.saved_tensors
         gate, up = both.chunk(2, dim=-1)
-        result = torch.empty_like(both)
+        result, to_weights = torch.empty_like(both), None
         to_gate, to_up = result.chunk(2, dim=-1)
         torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=to_gate), gate, grad_input=to_gate)
         torch.ops.aten.silu.out(gate, out=to_up).mul_(grad)
-        return result
+        if weights is not None:
+            to_weights = (to_up * up).sum(-1, keepdim=True, dtype=weights.dtype)
+            result.mul_(weights)
+        return result, to_weights

@@ -1,9 +1,10 @@
 """Gives a language model's linear layers their adapters, and those their logical names."""
 
+from functools import partial
 from typing import Any
 
 from ..families.base.lora import LORA_A, LORA_B
-from ..layers.lora import Adapter, add_adapter_output
+from ..layers.lora import Adapter
 from .pieces import Piece
 
 
@@ -25,7 +26,7 @@ def add_adapters(chunk: Any) -> None:
             [[p.rows for p in own] for own in parts.values()],
         )
         linear.adapter = Adapter(linear.weight, rows, lora.rank, lora.scale, tp, chunk.config.sequence_parallel)
-        linear.register_forward_hook(add_adapter_output)
+        linear.forward = partial(linear.adapter, layer=linear.forward)
         middle, inputs = slice(0, lora.rank), pieces[0].box[1]
         chunk.pieces[key.replace(".weight", ".adapter.a")] = [
             Piece(
