@@ -65,12 +65,25 @@ class Kernels:
         rule = delta_rule(device, dtype, sizes.linear_key_head_dim, sizes.linear_value_head_dim)
         return f"{text}; {'torch' if rule is chunked_delta_rule else 'fla'} delta rule"
 
+    def warnings(self, device: torch.device, dtype: torch.dtype, language: LanguageSettings) -> list[str]:
+        """Returns a line for each slow kernel that the user could do something about."""
+        if not any(block.linear_attention for block in language.blocks) or not _suits_fla(device, dtype):
+            return []
+        sizes = language.delta_net
+        if delta_rule(device, dtype, sizes.linear_key_head_dim, sizes.linear_value_head_dim) is fla_delta_rule:
+            return []
+        slow = "warning: the gated delta net runs in plain torch, with thousands of small kernels for each layer"
+        if importlib.util.find_spec("fla"):
+            cure = "On Hopper GPUs it needs Triton 3.7.1 or later, or the package tilelang."
+            return [f"{slow}, because fla's kernel failed a check on this GPU. {cure}"]
+        return [f"{slow}, because fla-core is not installed. Install the extra mimotrain[fla]."]
+
 
 @contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Keeps attention off cuDNN, which builds a graph, for tens of milliseconds, for every shape that it meets."""
+def cudnn_attention(allowed: bool) -> Iterator[None]:
+    """Lets attention take cuDNN or not. It builds a graph, for tens of milliseconds, for every shape that it meets."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(allowed)
     try:
         yield
     finally:
@@ -78,51 +91,59 @@ def without_cudnn() -> Iterator[None]:
 
 
 @functools.cache
-def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
+def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool = True) -> Any:
     """Returns torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
-    return probed_varlen(device, dtype, head_size) if device.type == "cuda" and dtype == torch.bfloat16 else None
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    return probed_varlen(device, dtype, head_size, causal)
 
 
-@without_cudnn()
-def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
+@cudnn_attention(False)
+def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool = True) -> Any:
     from torch.nn.attention import varlen
 
     # Older versions take grouped queries without being told.
     grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
-    causal: Any = functools.partial(varlen.varlen_attn, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
+    window = (-1, 0) if causal else (-1, -1)
+    kernel: Any = functools.partial(varlen.varlen_attn, window_size=window, **grouped)  # type: ignore[arg-type]
     size, heads = _PROBE_LENGTH, [4, 2, 2]
     # Drawn on the host from a generator of its own, so that dropout does not notice.
     row = torch.randn(2 * size, sum(heads), head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     bounds = torch.tensor([0, size, 2 * size], dtype=torch.int32, device=device)
 
     def packed(query: Tensor, key: Tensor, value: Tensor) -> Any:
-        return causal(query, key, value, bounds, bounds, size, size)
+        return kernel(query, key, value, bounds, bounds, size, size)
 
     def plain(*parts: Tensor) -> Tensor:
         query, key, value = (x.unflatten(0, (2, size)).transpose(1, 2) for x in parts)
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
         return output.transpose(1, 2).flatten(0, 1)
 
     try:
         found, expected = (_output_and_gradients(attend, row.split(heads, dim=1)) for attend in (packed, plain))
     except RuntimeError:  # Old GPUs lack it, as do some head sizes.
         return None
-    return causal if (found - expected).norm() < 0.02 * expected.norm() else None
+    return kernel if (found - expected).norm() < 0.02 * expected.norm() else None
 
 
 def delta_rule(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> Callable[..., Tensor]:
     """Returns fla's gated delta rule, if it runs here and gives the result of ours, and otherwise ours."""
-    if torch.are_deterministic_algorithms_enabled():  # fla chooses its kernels by timing them.
+    if not _suits_fla(device, dtype):
         return chunked_delta_rule
     return _fastest_delta_rule(device, dtype, key_size, value_size)
+
+
+def _suits_fla(device: torch.device, dtype: torch.dtype) -> bool:
+    # fla chooses its kernels by timing them, so it is not deterministic.
+    return device.type == "cuda" and dtype == torch.bfloat16 and not torch.are_deterministic_algorithms_enabled()
 
 
 @functools.cache
 def _fastest_delta_rule(
     device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
 ) -> Callable[..., Tensor]:
-    wanted = device.type == "cuda" and dtype == torch.bfloat16 and importlib.util.find_spec("fla")
-    return fla_delta_rule if wanted and fla_agrees(device, dtype, key_size, value_size) else chunked_delta_rule
+    installed = importlib.util.find_spec("fla")
+    return fla_delta_rule if installed and fla_agrees(device, dtype, key_size, value_size) else chunked_delta_rule
 
 
 def fla_agrees(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> bool:

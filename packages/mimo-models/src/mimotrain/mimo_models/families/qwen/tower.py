@@ -250,6 +250,15 @@ class QwenTower(TransformersTower):
             tower.deepstack_merger_list = torch.nn.ModuleList(tower.merger for _ in tower.deepstack_merger_list)
         return tower
 
+    def build_tower(self) -> Any:
+        from .modeling import LinearStem, RaggedAttention
+
+        tower = super().build_tower()
+        tower.patch_embed.proj = LinearStem(tower.patch_embed.proj)
+        for block in tower.blocks:
+            block.attn = RaggedAttention(block.attn)
+        return tower
+
     def build_projector(self, width: int) -> Any:
         from .merger import Mergers
 

@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from ..kernels import varlen_attention, without_cudnn
+from ..kernels import cudnn_attention, varlen_attention
 from .context_parallel import own_spans, whole_row
 from .packing import batches_of, bounds_on
 
@@ -40,8 +40,9 @@ class FusedAttention(torch.nn.Module):
             if self.cp.size() == 1 and {end - start for start, end in pairwise(bounds)} == {self.seq_length}:
                 # Full samples, as in pretraining on text, have one shape for the whole run, which suits cuDNN.
                 query, key, value = (x.unflatten(0, (-1, self.seq_length)) for x in (query, key, value))
-                return _attend(query, key, value, dropout, is_causal=True).flatten(0, 1)
-            with without_cudnn():
+                with cudnn_attention(True):
+                    return _attend(query, key, value, dropout, is_causal=True).flatten(0, 1)
+            with cudnn_attention(False):
                 if cu_seqlens is None:
                     return _attend(query, key, value, dropout)
                 if self.cp.size() == 1:
@@ -49,21 +50,33 @@ class FusedAttention(torch.nn.Module):
                 return _attend_across_ranks(query, key, value, bounds, dropout, self.cp)
 
 
+def attend_items(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...]) -> Tensor:
+    """Takes items end to end, as [tokens, heads, head size]. Every token sees its whole item."""
+    with cudnn_attention(False):
+        return _attend_packed(query, key, value, bounds, dropout=0.0, causal=False)
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: Any) -> Tensor:
     """Runs torch's attention on tensors of [batch, sequence, heads, head size]."""
     grouped = query.size(2) != key.size(2)
+    if grouped and query.is_cuda and query.dtype == torch.float32:
+        # Flash attention takes no fp32, and the next kernel no grouped queries. The last one keeps every score.
+        key, value = (x.repeat_interleave(query.size(2) // x.size(2), dim=2) for x in (key, value))
+        grouped = False
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, enable_gqa=grouped, **mask)
     return output.transpose(1, 2)
 
 
-def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
-    if not dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2))):
+def _attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float, causal: bool = True
+) -> Tensor:
+    if not dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2), causal)):
         on_device, longest = bounds_on(bounds, query.device), max(end - start for start, end in pairwise(bounds))
         return cast(Tensor, varlen(query, key, value, on_device, on_device, longest, longest))
-    plan = batches_of(bounds, query.device)
+    plan = batches_of(bounds, query.device, causal)
     outputs = [
-        _attend(q, k, v, dropout, is_causal=True)
+        _attend(q, k, v, dropout, is_causal=causal)
         for q, k, v in zip(plan.split(query), plan.split(key), plan.split(value), strict=True)
     ]
     return plan.join(outputs)
@@ -80,8 +93,6 @@ def _attend_across_ranks(
         past = samples[sample][None, :end]
         mask: dict[str, Any] = {"is_causal": True}
         if start and query.is_cuda:
-            if query.dtype == torch.float32:  # Flash attention takes no fp32, and the next kernel no grouped queries.
-                past = past.repeat_interleave(query.size(1) // key.size(1), dim=3)
             # It is a tensor that allocates the sizes it is made with, though nothing reads them.
             bias = causal_lower_right(1, 1)
             bias.seq_len_q, bias.seq_len_kv = end - start, end

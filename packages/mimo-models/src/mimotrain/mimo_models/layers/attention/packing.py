@@ -36,8 +36,8 @@ class Batches:
 
 
 @functools.lru_cache(maxsize=64)  # Every layer asks for the same row.
-def batches_of(bounds: tuple[int, ...], device: torch.device) -> Batches:
-    """Returns the batches for a row whose samples start and end at `bounds`."""
+def batches_of(bounds: tuple[int, ...], device: torch.device, causal: bool = True) -> Batches:
+    """Returns the batches for a row whose samples start and end at `bounds`. Only `causal` ones may be padded."""
     samples = [(start, end - start) for start, end in itertools.pairwise(bounds)]
     runs = [(len(list(run)), length) for length, run in itertools.groupby(length for _, length in samples)]
     if len(runs) <= 3 or bounds[-1] >= _SHORT * len(runs):
@@ -46,8 +46,9 @@ def batches_of(bounds: tuple[int, ...], device: torch.device) -> Batches:
     shapes: list[tuple[int, int]] = []
     gather: list[int] = []
     scatter = [0] * bounds[-1]
+    fill = _FILL if causal else 1
     for start, length in sorted(samples, key=lambda sample: -sample[1]):
-        count, longest = shapes.pop() if shapes and length >= _FILL * shapes[-1][1] else (0, length)
+        count, longest = shapes.pop() if shapes and length >= fill * shapes[-1][1] else (0, length)
         shapes.append((count + 1, longest))
         scatter[start : start + length] = range(len(gather), len(gather) + length)
         # Padding follows the sample, where causal attention never looks, so any token will do.

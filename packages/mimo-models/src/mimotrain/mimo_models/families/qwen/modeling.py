@@ -1,0 +1,47 @@
+"""The parts of transformers' Qwen towers that we replace. Their parameters keep their names and shapes."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...layers.attention.core import attend_items
+from ...layers.attention.rotary import SplitAndRotate
+
+
+class LinearStem(torch.nn.Module):
+    """Stands for a Conv3d whose kernel covers its whole input. That is a linear layer, which has far faster kernels."""
+
+    def __init__(self, convolution: torch.nn.Conv3d) -> None:
+        super().__init__()
+        self.weight, self.bias = convolution.weight, convolution.bias
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
+
+
+class RaggedAttention(torch.nn.Module):
+    """Stands for transformers' attention, which makes one call for each image or window."""
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.heads = theirs.qkv, theirs.proj, theirs.num_heads
+        self.split_and_rotate = _RotateInFp32()
+
+    def forward(
+        self, hidden: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **unused: Any
+    ) -> Tensor:
+        """`cu_seqlens` is on the host. The cosines and sines are [patches, head size], and their halves are equal."""
+        table = torch.stack([x.chunk(2, dim=1)[0] for x in position_embeddings], dim=1)
+        mixed = self.qkv(hidden).unflatten(1, (3, self.heads, -1)).transpose(1, 2)
+        query, key, value = self.split_and_rotate(mixed, table, None)
+        return self.proj(attend_items(query, key, value, tuple(cu_seqlens.tolist())).flatten(1))
+
+
+class _RotateInFp32(SplitAndRotate):
+    """Takes a table in fp32, as these towers were trained with."""
+
+    @staticmethod
+    def formula(mixed: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return tuple(x.to(mixed.dtype) for x in SplitAndRotate.formula(mixed, *args, **kwargs))
