@@ -99,6 +99,13 @@ class Dinov2(TransformersTower):
     def prepare(self, processor: Any, item: Any) -> "dict[str, Tensor]":
         return {"pixel_values": self.process(processor, item)["pixel_values"]}
 
+    def build_tower(self) -> Any:
+        from ..layers.resized_positions import Dinov2Stem
+
+        tower = super().build_tower()
+        tower.embeddings = Dinov2Stem(tower.config)
+        return tower
+
     def encode(self, tower: Any, inputs: Inputs, lengths: list[int]) -> "Tensor":
         pixels = inputs["pixel_values"]
         return self.pool(tower(pixels).last_hidden_state, pixels.size(3) // self.settings.patch_size).flatten(0, 1)

@@ -50,6 +50,13 @@ class Siglip2(TransformersTower):
     def unit_tokens(self, inputs: Inputs) -> list[int]:
         return [self.tokens(*shape) for shape in inputs["spatial_shapes"].tolist()]
 
+    def build_tower(self) -> Any:
+        from ..layers.resized_positions import Siglip2Stem
+
+        tower = super().build_tower()
+        tower.embeddings = Siglip2Stem(tower.config)
+        return tower
+
     def encode(self, tower: Any, inputs: Inputs, lengths: list[int]) -> "Tensor":
         import torch
 
