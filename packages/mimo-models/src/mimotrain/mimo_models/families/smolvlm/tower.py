@@ -32,6 +32,18 @@ class Idefics3Tower(TransformersTower):
 
         return getattr(transformers, f"{self.prefix}VisionTransformer")._from_config(self.config())
 
+    def build_tower(self) -> Any:
+        import torch
+        from transformers.initialization import no_init_weights
+
+        from .modeling import FrozenBlock
+
+        tower = super().build_tower()
+        if self.settings.frozen and tower.config.hidden_act == "gelu_pytorch_tanh":
+            with no_init_weights():
+                tower.encoder.layers = torch.nn.ModuleList(FrozenBlock(tower.config) for _ in tower.encoder.layers)
+        return tower
+
     def default_processor(self) -> Any:
         import transformers
 
@@ -63,7 +75,8 @@ class Idefics3Tower(TransformersTower):
         side = pixels.size(3) // self.settings.patch_size
         # No tile is padded. The tower's own `forward` would wait for the device to find that out.
         mask = torch.ones(len(pixels), side, side, dtype=torch.bool, device=pixels.device)
-        hidden = tower.encoder(inputs_embeds=tower.embeddings(pixels, mask)).last_hidden_state
+        # The stem's output is transposed in memory. Every residual sum would keep that order, and every norm undo it.
+        hidden = tower.encoder(inputs_embeds=tower.embeddings(pixels, mask).contiguous()).last_hidden_state
         return self.pool(tower.post_layernorm(hidden), side).flatten(0, 1)
 
 
