@@ -1,1 +1,1 @@
-"""The parts of `tools/gpu-check`. Only `stages` needs more than the standard library."""
+"""The parts of `tools/gpu-check`. Only `stages` and `mixed_sizes` need more than the standard library."""

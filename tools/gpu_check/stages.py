@@ -13,6 +13,7 @@ import torch
 from benchmark import peer, race
 from benchmark.workload import Workload
 
+from .mixed_sizes import with_mixed_sizes
 from .runner import write_json
 
 
@@ -80,7 +81,7 @@ def dense(stage: Stage) -> None:
 
 
 def qwen3_vl(stage: Stage) -> None:
-    _report_rate(stage, race.rate(stage.workload(), "qwen3_vl"))
+    _report_rate(stage, race.rate(with_mixed_sizes(stage.workload()), "qwen3_vl"))
 
 
 def bitwise(stage: Stage) -> None:

@@ -25,13 +25,16 @@ _TARGET = [
 
 def pack(pyproject: Path, folder: Path) -> float:
     """Replaces the wheels in `folder` with ones in the project's ranges, and returns their size in MB."""
-    lines = tomllib.loads(pyproject.read_text())["project"]["dependencies"]
-    required = {re.split(r"[^\w-]", line)[0]: line for line in lines}
+    project = tomllib.loads(pyproject.read_text())["project"]
+    lines = [*project["dependencies"], *project["optional-dependencies"]["fla"]]
+    # Without their markers, which pip would judge by the machine that packs.
+    required = {re.split(r"[^\w-]", line)[0]: line.partition(";")[0] for line in lines}
     with tempfile.TemporaryDirectory() as scratch:
         download = [sys.executable, "-m", "pip", "download", "--quiet", *_TARGET, "--dest", scratch]
         subprocess.run([*download, *(required[name] for name in _WITH_DEPENDENCIES)], check=True)
-        # These two would bring torch.
-        subprocess.run([*download, "--no-deps", required["megatron-core"], _LIGER], check=True)
+        # The first three would bring torch, in some versions at least. einops is all else that fla-core needs.
+        alone = [required["megatron-core"], required["fla-core"], _LIGER, "einops"]
+        subprocess.run([*download, "--no-deps", *alone], check=True)
         wheels = [path for path in Path(scratch).iterdir() if path.name.split("-")[0].lower() not in _ON_THE_IMAGE]
         if (size := sum(path.stat().st_size for path in wheels) / 1e6) >= LIMIT_MB:
             sys.exit(f"The wheels take {size:.0f} MB, and must stay under {LIMIT_MB}.")

@@ -310,8 +310,11 @@ def test_fla_is_taken_only_if_it_agrees(monkeypatch, fault):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="fla's kernels cannot be rehearsed on a CPU")
 def test_fla_agrees_on_this_gpu():
-    pytest.importorskip("fla")
+    fla = pytest.importorskip("fla.utils")
+    if fla.IS_NVIDIA_HOPPER and not fla.TRITON_ABOVE_3_7_1:
+        pytest.importorskip("tilelang", reason="on Hopper, fla needs Triton 3.7.1 or tilelang")
     assert fla_agrees(torch.device("cuda"), torch.bfloat16, 128, 128)
 
 

@@ -34,6 +34,7 @@ def run_info(run: Run, evaluation_is_owed: bool) -> RunInfo:
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
     )
     notes = (
+        *run.context.kernels.warnings(run.world.device, run.context.dtype, language),
         *_numerics(run),
         *_pretrained(run),
         *_starting_point_notes(run, evaluation_is_owed),
