@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import runpy
 import signal
 import socket
@@ -17,6 +18,7 @@ from pathlib import Path
 from mimotrain.pgroups.testing import process_context, run_ranks
 
 MIMOTRAIN = ["-m", "mimotrain.pretrain"]
+_PROGRESS = re.compile(r"^\.\.\. (.*)\n", re.MULTILINE)
 _ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -56,7 +58,12 @@ class Command:
 
     @property
     def stderr(self):
-        return (self._folder / "stderr").read_text()
+        """Without the lines on progress, whose number depends on the machine's speed."""
+        return _PROGRESS.sub("", (self._folder / "stderr").read_text())
+
+    @property
+    def progress(self):
+        return _PROGRESS.findall((self._folder / "stderr").read_text())
 
     def ranks(self):
         """Returns the process ids of the ranks, in their order."""
@@ -113,7 +120,7 @@ def _captured(arguments):
     from mimotrain.pretrain.cli import main
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        return main(arguments), output.getvalue()
+        return main(arguments), _PROGRESS.sub("", output.getvalue())
 
 
 def _start(words, environment, cwd, folder, cold):

@@ -6,14 +6,21 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from mimotrain.pretrain.commands import COMMANDS
-from mimotrain.pretrain.config import Config
-from mimotrain.pretrain.failures import report
+from mimotrain.pretrain.terminal import is_first_rank, say
+
+_SLOW_TO_START = ("train", "inspect", "eval", "generate", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a mistake in the config or data, 1 for any other failure."""
-    args = _parse(sys.argv[1:] if argv is None else list(argv))
+    if argv is None:
+        argv = sys.argv[1:]
+        _announce(argv)
+    # Not at the top, because even these take most of a second, and the first line should not wait for them.
+    from mimotrain.pretrain.commands import COMMANDS
+    from mimotrain.pretrain.failures import report
+
+    args = _parse(list(argv))
     try:
         return COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
@@ -25,7 +32,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report(error)
 
 
+def _announce(argv: Sequence[str]) -> None:
+    if len(argv) > 1 and argv[0] in _SLOW_TO_START and not {"-h", "--help"} & {*argv} and is_first_rank():
+        ranks = os.environ.get("WORLD_SIZE", "1")
+        say(f"Starting mimotrain {argv[0]}" if ranks == "1" else f"Starting {ranks} ranks", sys.stderr)
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
+    from mimotrain.pretrain.commands import COMMANDS
+    from mimotrain.pretrain.config import Config
+
     parser = argparse.ArgumentParser(
         prog="mimotrain",
         description="Pretrains language and multimodal models on megatron-core.",

@@ -11,6 +11,7 @@ from .estimates.parameters import ParameterCount as ParameterCount
 from .estimates.parameters import encoder_parameters as encoder_parameters
 from .estimates.parameters import language_parameters as language_parameters
 from .export import Export as Export
+from .huggingface.downloads import reporting_downloads as reporting_downloads
 from .huggingface.files import config_files as config_files
 from .layers.kernels import Kernels as Kernels
 from .modules.specs import BuildOptions as BuildOptions

@@ -1,5 +1,6 @@
 from .adopt import adopt_groups as adopt_groups
 from .collection import create_groups as create_groups
+from .importing import import_megatron as import_megatron
 from .launcher.failures import report_failure as report_failure
 from .launcher.launch import launch_ranks as launch_ranks
 from .launcher.stop_signals import StopSignals as StopSignals

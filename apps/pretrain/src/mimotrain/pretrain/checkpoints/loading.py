@@ -1,11 +1,15 @@
 """Builds a rank's modules, with weights from a checkpoint or else from where the config says."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from megatron.core.dist_checkpointing import ShardedTensor
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.mimo_models import ModelDescription, Piece, WeightSource, starting_weights
+from mimotrain.mimo_models import ModelDescription, Piece, WeightSource, reporting_downloads, starting_weights
+from mimotrain.pretrain.activity import Activity, activity
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.state import weight_boxes
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
@@ -28,11 +32,22 @@ def load_model(
     context: RankContext, tokenizer: PreTrainedTokenizerFast, start: StartingPoint, *, training: bool
 ) -> LoadedModel:
     """Returns this rank's modules, ready to run. A resumed run's optimizer has yet to get its state."""
+    with activity("Building the model") as work, reporting_downloads(work.report):
+        return _load_model(context, tokenizer, start, training, work)
+
+
+def _load_model(
+    context: RankContext, tokenizer: PreTrainedTokenizerFast, start: StartingPoint, training: bool, work: Activity
+) -> LoadedModel:
     config, reader = context.config, TensorReader(start.checkpoint.path) if start.checkpoint else None
     description = description_of(config, tokenizer, reader.names if reader and "language" in start.modules else None)
 
     def weights(name: str) -> WeightSource | None:
-        return None if name in start.modules else starting_weights(description, name, config.seed)
+        if name in start.modules:
+            return None
+        source = config.model.module(name).from_pretrained
+        what = f"Loading {name} from {source}" if source else f"Drawing the weights of {name}"
+        return _counted(starting_weights(description, name, config.seed), what, work)
 
     modules, boxes = context.build(description, weights, training), list[ShardedTensor]()
     if reader and start.checkpoint:
@@ -40,9 +55,22 @@ def load_model(
         boxes = weight_boxes(stored)
         if config.model.language.lora and not start.checkpoint.manifest.config.model.language.lora:
             boxes = _start_adapters(boxes, description, config.seed)
-        reader.fill(boxes)
+        reader.fill(boxes, partial(work.report, "Loading the checkpoint's weights, MB"))
         context.finish_loading(stored)
     return LoadedModel(description, modules, {box.data.untyped_storage().data_ptr() for box in boxes})
+
+
+def _counted(source: WeightSource, what: str, work: Activity) -> WeightSource:
+    parameters = 0
+
+    def read(piece: Piece) -> Tensor:
+        nonlocal parameters
+        values = source(piece)
+        parameters += values.numel()
+        work.report(f"{what}, million parameters", math.ceil(parameters / 1e6))
+        return values
+
+    return read
 
 
 def _start_adapters(boxes: list[ShardedTensor], description: ModelDescription, seed: int) -> list[ShardedTensor]:

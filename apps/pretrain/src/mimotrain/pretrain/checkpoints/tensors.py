@@ -8,7 +8,7 @@ import functools
 import math
 import pickle
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -106,8 +106,11 @@ class TensorReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._storage = folder, _Storage(folder)
 
-    def fill(self, targets: Iterable[ShardedTensor]) -> None:
-        """Reads into all of `targets` in one load, which passes one stored box at a time through host memory."""
+    def fill(self, targets: Iterable[ShardedTensor], progress: Callable[[int, int], None] | None = None) -> None:
+        """Reads into all of `targets` in one load, which passes one stored box at a time through host memory.
+
+        `progress` is called with the megabytes that have been filled, and their total.
+        """
         stored, by_key = self._storage.read_metadata().state_dict_metadata, dict[str, list[ShardedTensor]]()
         for target in targets:
             # torch would leave what lies outside the stored tensor as it is.
@@ -115,7 +118,7 @@ class TensorReader:
                 found = f"has the shape {tuple(size)}" if size else "is missing"
                 raise ConfigError(f"{self._folder}: {target.key} {found}, and the model needs {target.global_shape}.")
             by_key.setdefault(target.key, []).append(target)
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner = _CountingPlanner(sum(box.data.nbytes for same in by_key.values() for box in same), progress)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # What no_dist asks for.
             dcp.load(mcore_to_pyt_state_dict(by_key, True), storage_reader=self._storage, planner=planner, no_dist=True)
@@ -132,6 +135,17 @@ class TensorReader:
         values = torch.empty(shape)
         self.fill([_sharded(f"weight/{name}", values, shape, [0] * len(shape))])
         return values
+
+
+class _CountingPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, total_bytes: int, progress: Callable[[int, int], None] | None) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._done, self._total, self._progress = 0, total_bytes, progress
+
+    def commit_tensor(self, read_item: dcp.ReadItem, tensor: Tensor) -> None:
+        self._done += tensor.nbytes
+        if self._progress:
+            self._progress(math.ceil(self._done / 1e6), math.ceil(self._total / 1e6))
 
 
 class _Storage(dcp.FileSystemReader):

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from mimotrain.pretrain.commands.arguments import add_overrides
+from mimotrain.pretrain.commands.libraries import loading_libraries
 from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError
 from mimotrain.pretrain.terminal import printable
@@ -27,9 +28,10 @@ def run(args: argparse.Namespace) -> int:
     if args.folder.resolve() == Path.cwd():
         raise ConfigError("the export would replace the working directory. Name a folder in it.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    import torch
+    with loading_libraries():
+        import torch
 
-    from mimotrain.pretrain.inference.export import export
+        from mimotrain.pretrain.inference.export import export
 
     notes = export(checkpoint, config, args.folder, getattr(torch, args.dtype), args.adapter)
     print(*map(printable, [f"Wrote step {checkpoint.manifest.progress.step} to {args.folder}", *notes]), sep="\n")

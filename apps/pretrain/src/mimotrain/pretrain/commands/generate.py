@@ -3,6 +3,7 @@
 import argparse
 
 from mimotrain.pretrain.commands.arguments import add_overrides, positive
+from mimotrain.pretrain.commands.libraries import loading_libraries
 from mimotrain.pretrain.commands.runs import add_run_argument, open_checkpoint
 from mimotrain.pretrain.config import ConfigError
 from mimotrain.pretrain.terminal import printable
@@ -29,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--no-chat cannot take --image, --video or --audio, which go in a user's turn.")
     data_keys = "seq_length|max_(image|video)_pixels|max_audio_seconds|chat_template_kwargs|trust_special_tokens"
     checkpoint, config = open_checkpoint(args, rf"data\.({data_keys})|precision")
-    from mimotrain.pretrain.inference.generate import generate
+    with loading_libraries():
+        from mimotrain.pretrain.inference.generate import generate
 
     chat = any(media) or (checkpoint.manifest.conversations if args.chat is None else args.chat)
     text = generate(checkpoint, config, args.prompt, *media, args.max_new_tokens, chat)

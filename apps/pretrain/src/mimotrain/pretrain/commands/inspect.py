@@ -3,6 +3,7 @@
 import argparse
 
 from mimotrain.pretrain.commands.arguments import add_config
+from mimotrain.pretrain.commands.libraries import loading_libraries
 from mimotrain.pretrain.config import load_config
 
 
@@ -15,10 +16,11 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     config.model.check_pretrained(download=False)
 
-    from mimotrain.data_collate import DataError
-    from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
-    from mimotrain.pretrain.data.loader import data_warnings, open_source
-    from mimotrain.pretrain.views import inspect as view
+    with loading_libraries():
+        from mimotrain.data_collate import DataError
+        from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
+        from mimotrain.pretrain.data.loader import data_warnings, open_source
+        from mimotrain.pretrain.views import inspect as view
 
     tokenizer = tokenizer_of(config)
     encoders = media_encoders(config, tokenizer)

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.kept_files import with_kept_files
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -24,7 +25,8 @@ def open_checkpoint(args: argparse.Namespace, uses: str) -> tuple[store.Checkpoi
 
     `uses` is a pattern for the start of the keys that the command reads, besides the places of pretrained files.
     """
-    checkpoint = store.find_at(args.run, "RUN", Manifest.altered_files)
+    with activity("Checking the checkpoint's files"):
+        checkpoint = store.find_at(args.run, "RUN", Manifest.altered_files)
     for warning in checkpoint.warnings:
         print(printable(warning), file=sys.stderr)
     stored = overridden(checkpoint.manifest.config, ["parallel=null", "train.eval_interval=null"])

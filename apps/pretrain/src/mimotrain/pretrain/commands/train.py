@@ -1,13 +1,12 @@
 """Train a model, or resume its run."""
 
 import argparse
-import atexit
-import gc
 import os
 
 from mimotrain import pgroups
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.commands.arguments import add_config, add_nproc, rank_count
+from mimotrain.pretrain.commands.libraries import lasting_objects, loading_libraries
 from mimotrain.pretrain.config import load_config
 
 
@@ -17,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_config(args.config, args.overrides)
+    with lasting_objects():  # A pretrained model's config is read by transformers.
+        config = load_config(args.config, args.overrides)
     StartingPoint.of(config).rank_map(config, rank_count(args))
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
@@ -33,14 +33,8 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc and args.nproc > 1:
         return pgroups.launch_ranks("mimotrain.pretrain", ["train", args.config, *args.overrides], args.nproc)
 
-    # The imports create a great many objects that live for good. Searching them for garbage takes seconds.
-    gc.disable()
-    try:
+    with loading_libraries():
         from mimotrain.pretrain.training.loop import pretrain
-    finally:
-        gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # Or triton would report them as leaks.
 
     pretrain(config)
     return 0

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, list_sources, load_steps, open_corpus
 from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.data.builtin import resolve_source
 from mimotrain.pretrain.together import raise_together
@@ -31,7 +32,10 @@ def open_source(
     sources = tuple(
         each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
-    return open_corpus(sources, config.data, tokenizer, encoders, check=check, log_warnings=False)
+    with activity("Opening the data") as work:
+        return open_corpus(
+            sources, config.data, tokenizer, encoders, check=check, log_warnings=False, progress=work.report
+        )
 
 
 def data_warnings(corpus: Corpus, *, training: bool) -> list[str]:

@@ -18,6 +18,7 @@ from mimotrain.pretrain.terminal import printable
 RECENT_STEPS = 20
 """Throughput and time left are averaged over this many steps, so that they can be read."""
 EXAMPLE_WIDTH = 60
+REDRAW_S = 0.25
 
 
 class ConsoleHook(Hook):
@@ -30,7 +31,7 @@ class ConsoleHook(Hook):
         self.console = console or Console()
         self._bar: Progress | None = None
         self._train_iters = 0
-        self._started = 0.0
+        self._started = self._drawn = 0.0
         self._recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self._evaluation: EvalRecord | None = None
         self._warned: set[str] = set()
@@ -42,7 +43,8 @@ class ConsoleHook(Hook):
             self._print(line)
         if self.console.is_interactive:
             columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=self.console, refresh_per_second=4, expand=True)
+            # Only a step redraws it, so that an evaluation or a save can show its own bar on the same line.
+            self._bar = Progress(*columns, console=self.console, auto_refresh=False, expand=True)
             self._bar.add_task("", total=info.train_iters, completed=info.progress.step)
             self._bar.start()
 
@@ -58,6 +60,9 @@ class ConsoleHook(Hook):
             loss = f"epoch {record.metrics['epoch']:.2f}  {loss}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=record.step, description=f"{loss}  {self._pace()}")
+            if time.monotonic() - self._drawn > REDRAW_S:
+                self._bar.refresh()
+                self._drawn = time.monotonic()
         elif is_due(record, self.interval):
             self._print(
                 f"step {record.step}/{self._train_iters}  {loss}  grad norm {record.grad_norm:.3f}  "

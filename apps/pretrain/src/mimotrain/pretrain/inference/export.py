@@ -9,6 +9,7 @@ import transformers
 from mimotrain import pgroups
 from mimotrain.data_collate import end_of_turn_ids
 from mimotrain.mimo_models import Export, write_adapter
+from mimotrain.pretrain.activity import Activity, activity
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.checkpoints.tensors import TensorReader
 from mimotrain.pretrain.config import Config, ConfigError
@@ -21,13 +22,30 @@ def export(
     checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dtype, adapter: bool = False
 ) -> list[str]:
     """Writes a Hugging Face folder, whole or not at all, and returns notes on it. `adapter` makes it one for peft."""
+    with activity("Preparing the export") as work:
+        return _export(checkpoint, config, folder, dtype, adapter, work)
+
+
+def _export(
+    checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dtype, adapter: bool, work: Activity
+) -> list[str]:
     transformers.logging.disable_progress_bar()
     pgroups.start()  # megatron-core's checkpoint code asks for a rank.
     reader, tokenizer = TensorReader(checkpoint.path), trained_tokenizer(checkpoint, config)
+    names, seen = reader.names, set[str]()
+
+    def read(name: str) -> torch.Tensor:
+        seen.add(name)
+        work.report("Exporting tensors", len(seen), len(names))
+        values = reader.whole(name)
+        if len(seen) == len(names):
+            work.report("Writing the files")
+        return values
+
     model = Export(
-        description_of(config, tokenizer, reader.names),
-        reader.names,
-        reader.whole,
+        description_of(config, tokenizer, names),
+        names,
+        read,
         tokenizer,
         end_of_turn_ids(tokenizer),
         dtype,

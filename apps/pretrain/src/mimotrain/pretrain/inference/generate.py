@@ -2,13 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
 import torch
 
 from mimotrain.data_collate import end_of_turn_ids, prompt_batch
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.data.inputs import media_encoders
@@ -39,7 +41,9 @@ def generate(
         batch = {"input_ids": torch.tensor([tokens])}
     if (length := batch["input_ids"].size(1)) > config.data.seq_length:
         raise ConfigError(f"the prompt takes {length} tokens, more than data.seq_length, {config.data.seq_length}.")
-    answer, ended = greedy_answer(session, batch, limit, end_of_turn_ids(tokenizer))
+    with activity("Reading the prompt") as work:
+        progress = partial(work.report, "Generating tokens")
+        answer, ended = greedy_answer(session, batch, limit, end_of_turn_ids(tokenizer), progress)
     if not ended and len(answer) < limit:
         print(f"warning: the answer was cut at data.seq_length, {config.data.seq_length}.", file=sys.stderr)
     return str(tokenizer.decode(answer, skip_special_tokens=True))
@@ -47,7 +51,11 @@ def generate(
 
 @torch.no_grad()
 def greedy_answer(
-    session: Session, prompt: Mapping[str, Any], limit: int, stop_ids: Collection[int]
+    session: Session,
+    prompt: Mapping[str, Any],
+    limit: int,
+    stop_ids: Collection[int],
+    progress: Callable[[int, int], None] | None = None,
 ) -> tuple[list[int], bool]:
     """Returns the tokens that follow a micro-batch of one sample, and whether the model ended them itself."""
     device, media, answer = session.world.device, [], list[int]()
@@ -65,4 +73,6 @@ def greedy_answer(
             if token in stop_ids:
                 return answer, True
             answer.append(token)
+            if progress:
+                progress(len(answer), limit)
     return answer, False

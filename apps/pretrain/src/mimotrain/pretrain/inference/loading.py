@@ -3,6 +3,7 @@
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain import pgroups
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints.loading import load_model
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
@@ -27,7 +28,8 @@ def trained_tokenizer(checkpoint: Checkpoint, config: Config) -> PreTrainedToken
 
 def load_session(checkpoint: Checkpoint | None, config: Config) -> Session:
     """Builds this rank's part of the model in `config`'s layout. Without a checkpoint, it is as a run would start."""
-    world = pgroups.start()
+    with activity("Waiting for all ranks to join"):
+        world = pgroups.start()
     context = RankContext.create(
         config, world, pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model)), None
     )

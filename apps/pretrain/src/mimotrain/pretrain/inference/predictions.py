@@ -1,16 +1,13 @@
 """Generates an answer to every held-out question, and scores the answers."""
 
 import json
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from mimotrain.data_collate import DataError, answer_prompts, end_of_turn_ids
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.config import ConfigError
 from mimotrain.pretrain.data.loader import StepLoader
 from mimotrain.pretrain.inference.generate import greedy_answer
@@ -35,12 +32,12 @@ def predict(session: Session, loader: StepLoader, limit: int) -> list[Prediction
             yield where | {"prompt": asked, "reference": text(reference), "prediction": text(answer), "whole": ended}
 
     own = [i for i in range(world.rank, len(corpus), world.size) if i not in loader.skipped and corpus.turns(i)]
-    quiet = bool(world.rank) or not sys.stderr.isatty()
-    found = {
-        i: list(of_sample(i))
-        for i in track(own, "Generating", console=Console(stderr=True), transient=True, disable=quiet)
-    }
-    found = {sample_id: each for theirs in world.share(found).values() for sample_id, each in theirs.items()}
+    found = {}
+    with activity("Generating answers") as work:
+        for i in own:
+            work.done, work.total = i, len(corpus)  # The other ranks have come about as far.
+            found[i] = list(of_sample(i))
+        found = {sample_id: each for theirs in world.share(found).values() for sample_id, each in theirs.items()}
     if not (predictions := [each for sample_id in sorted(found) for each in found[sample_id]]):
         raise DataError("--generate has nothing to answer: data.valid holds no conversations.")
     return predictions

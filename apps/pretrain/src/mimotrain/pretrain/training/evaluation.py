@@ -7,6 +7,7 @@ from itertools import batched, pairwise
 from torch import Tensor
 
 from mimotrain.data_collate import MicroBatch, thumbnail
+from mimotrain.pretrain.activity import Activity, activity
 from mimotrain.pretrain.data.loader import StepLoader
 from mimotrain.pretrain.hooks.metrics_file import has_evaluation
 from mimotrain.pretrain.records import EvalRecord, Example, Hook
@@ -49,6 +50,12 @@ class Evaluator:
 
 def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
     """Returns the model's scores on the loader's whole corpus, which it takes `size` samples at a time."""
+    with activity("Evaluating samples") as work:
+        work.total = len(loader.corpus)
+        return _evaluate(session, loader, size, work)
+
+
+def _evaluate(session: Session, loader: StepLoader, size: int, work: Activity) -> EvalRecord:
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     exact_matches: Counter[bool] = Counter()
@@ -65,6 +72,7 @@ def evaluate(session: Session, loader: StepLoader, size: int) -> EvalRecord:
             sums.update({name: total})
             counts.update({name: count})
         bad.update(step.skipped)
+        work.done += len(step.sample_ids)
         for batch, choices in zip(step.micro_batches, result.first_choices, strict=False):
             for sample_id, expected, chosen in _answers(batch, choices):
                 exact_matches[expected == chosen] += 1

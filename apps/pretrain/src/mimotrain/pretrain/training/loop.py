@@ -10,6 +10,7 @@ from datetime import timedelta
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints.state import own_boxes
 from mimotrain.pretrain.checkpoints.weights_hash import weights_hash
 from mimotrain.pretrain.config import Config
@@ -41,7 +42,8 @@ def pretrain(
     `groups` replaces the process groups that `config.parallel` describes. `hooks` are called after the built-in logs.
     """
     stateful_step, stopper = with_state(forward_step), Stopper(config.train)
-    world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
+    with activity("Waiting for all ranks to join"):
+        world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
     with lock_output_dir(config.output_dir, world), contextlib.ExitStack() as ending:
         ending.enter_context(repeatable_kernels(config, world.device))
         run = set_up(config, world, stateful_step, groups)
@@ -85,8 +87,10 @@ def training_steps(run: Run, stopper: Stopper, saver: Saver) -> Iterator[StepRec
         stopper.poll(reduction, run.progress.step + 1)
         saver.poll(reduction)
 
+    first = run.progress.step
     for data in steps:
-        record = profiled_if_due(run, functools.partial(train_step, run, data, started, add_flags))
+        with activity("Taking the first step") if run.progress.step == first else contextlib.nullcontext():
+            record = profiled_if_due(run, functools.partial(train_step, run, data, started, add_flags))
         if not record.last and (reason := stopper.reason(run.world)):
             record = dataclasses.replace(record, last=True, stopped_by=reason)
         if record.last and run.context.bitwise:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.kept_files import files_to_keep
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -95,14 +96,16 @@ class Saver:
         if in_background:
             self._in_flight = _in_thread(write)
         else:
-            write()
+            with activity(f"Saving step {run.progress.step}"):
+                write()
         self._unlogged_wait_s += time.perf_counter() - started
 
     def _wait(self) -> None:
         """Waits for the save that is under way, and raises if it has failed."""
         saving, self._in_flight = self._in_flight, None
         if saving:
-            saving.result()
+            with activity("Waiting for the last save"):
+                saving.result()
 
     def _must_write_frozen(self) -> bool:
         world, version = self._run.world, self._version()

@@ -1,12 +1,14 @@
 """Turns a config, and any checkpoint that it starts from, into a run."""
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
 from mimotrain.data_collate import Sources
+from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.loading import LoadedModel, load_model
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -40,7 +42,8 @@ def set_up(
             )
 
     def check_content(manifest: Manifest, folder: Path) -> list[str]:
-        found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)
+        with activity("Checking the checkpoint's files"):
+            found = world.share(manifest.altered_files(folder, world.rank, world.size) or None)
         return [name for names in found.values() for name in names]
 
     if len(seen := set(world.share(str(getattr(store.newest(config.output_dir), "path", "none"))).values())) > 1:
@@ -49,9 +52,11 @@ def set_up(
     rank_map = starting_point.rank_map(config, world.size)
     if not starting_point.checkpoint:  # Now, or the data would be blamed for what a wrong size does to it.
         config.model.check_pretrained()
-    context = RankContext.create(config, world, rank_map, groups)
-    tokenizer = tokenizer_of(config)
-    encoders = media_encoders(config, tokenizer)
+    with activity("Forming process groups") as work:
+        context = RankContext.create(config, world, rank_map, groups)
+        work.report("Loading the tokenizer and the processors")
+        tokenizer = tokenizer_of(config)
+        encoders = media_encoders(config, tokenizer)
 
     def open_loader(source: Sources) -> StepLoader:
         return StepLoader(
@@ -63,7 +68,8 @@ def set_up(
     data_notes = resume_data(starting_point.checkpoint, config, train) if resumed and starting_point.checkpoint else []
 
     model = load_model(context, tokenizer, starting_point, training=True)
-    optimizer = Optimizer(config, plan.horizon, model.modules, world.device)
+    with activity("Building the optimizer"):
+        optimizer = Optimizer(config, plan.horizon, model.modules, world.device)
     run = Run(
         config=config,
         world=world,
@@ -92,6 +98,8 @@ def _resume(run: Run, manifest: Manifest, reader: TensorReader, model: LoadedMod
     run.optimizer.resume(manifest.updates, manifest.progress.consumed_samples)
     # Where the optimizer updates the model's own weights and not a copy, they have been read already.
     state = state_boxes(run.modules, run.optimizer)
-    reader.fill(box for box in state if box.data.untyped_storage().data_ptr() not in model.storages_read)
+    unread = (box for box in state if box.data.untyped_storage().data_ptr() not in model.storages_read)
+    with activity("Loading the optimizer's state") as work:
+        reader.fill(unread, partial(work.report, "Loading the optimizer's state, MB"))
     run.progress, run.bad_steps_in_a_row = manifest.progress, manifest.bad_steps_in_a_row
     run.recent_losses.extend(manifest.recent_losses)

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from .downloads import download
 
 
 def find_file(source: str, name: str) -> Path | None:
     """Returns the model's file called `name`, downloaded if need be, or None if it has none."""
     if Path(source).is_dir():
         return path if (path := Path(source, name)).is_file() else None
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(source, name))
+        return download(source, name)
     except (EntryNotFoundError, HfHubHTTPError, OSError, ValueError) as error:
         cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None

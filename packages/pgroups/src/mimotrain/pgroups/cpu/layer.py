@@ -12,12 +12,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from . import view as cpu_view
 
 _PREFIX = "megatron.core"
+_TORCH_COMPILE = torch.compile
 _NAMES_IN_MODULES: dict[str, dict[str, object]] = {
     "tensor_parallel.random": {
         "_get_cuda_rng_state": cpu_view.get_rng_state,
@@ -101,9 +103,17 @@ def _uncompile_methods(owner: type) -> None:
             setattr(owner, name, staticmethod(plain) if static else plain)
 
 
+def _compile_for_others(function: Any = None, **options: Any) -> Any:
+    """Stands in for torch.compile while a megatron-core module loads, whose decorators would import the compiler."""
+    if not sys._getframe(1).f_globals.get("__name__", "").startswith(_PREFIX):
+        return _TORCH_COMPILE(function, **options)
+    return function or (lambda decorated: decorated)
+
+
 class _AdaptingLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
+        with patch.object(torch, "compile", _compile_for_others):
+            super().exec_module(module)
         _adapt(module)
 
 

@@ -1,0 +1,47 @@
+"""Imports the large libraries, which is most of a short command's time."""
+
+import atexit
+import contextlib
+import functools
+import gc
+import os
+import sys
+from collections.abc import Iterator
+
+from mimotrain import pgroups
+from mimotrain.pretrain.activity import activity
+
+
+@contextlib.contextmanager
+def loading_libraries() -> Iterator[None]:
+    """Imports megatron-core. The block imports what else the command needs."""
+    with activity("Loading PyTorch, megatron-core and transformers"), lasting_objects():
+        pgroups.import_megatron()
+        yield
+
+
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Keeps the garbage collector from all that exists when the block ends.
+
+    Imports create a million objects that live for good. Searching them takes seconds, and seconds again at exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        _mute_leak_report()
+
+
+@functools.cache
+def _mute_leak_report() -> None:
+    """triton's bindings list every object that outlives the interpreter, on C's stderr. Python's own stays open."""
+
+    @atexit.register
+    def mute() -> None:
+        if "triton" in sys.modules and sys.stderr and sys.stderr is sys.__stderr__:
+            sys.stderr.flush()
+            sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
