@@ -59,7 +59,7 @@ class AnswerFinder:
         """Returns where the answer in turn `number` ends, and whether that is after an end-of-turn token."""
         frame, has_calls = self._frame, "tool_calls" in self._messages[number]
         at = self._after_calls(number) if has_calls else self._ends[number]
-        if closing := re.compile(rf"\s*{self._template.vocabulary.alias_pattern}").match(self.text, at):
+        if closing := self._template.vocabulary.spaces_and_alias.match(self.text, at):
             return closing.end(), True
         limit = self._ends.get(number + 1)
         if frame.end_of_turn and (found := self.text.find(frame.end_of_turn, at, limit)) >= 0:

@@ -78,6 +78,8 @@ class ConversationWriter:
             )
             if is_whole and self._template.takes_parts(any(part.modality for part in turn.parts)):
                 content = parts
+        if not turn.other_keys:
+            return {"role": turn.role, "content": content}
         other_keys = dict(turn.other_keys)
         if "tool_calls" in other_keys and not self._template.takes_arguments_as_text:
             other_keys["tool_calls"] = [_with_parsed_arguments(call) for call in other_keys["tool_calls"]]
@@ -93,7 +95,9 @@ class ConversationWriter:
         self, conversation: Conversation, messages: list[Message], variables: Mapping[str, Any]
     ) -> WrittenConversation:
         finder = AnswerFinder(self._template, conversation.turns, messages, variables)
-        written = WrittenConversation(ignored=self._unused_keys(conversation, messages, variables, finder.text))
+        written = WrittenConversation()
+        if variables or any(turn.other_keys for turn in conversation.turns):
+            written.ignored = self._unused_keys(conversation, messages, variables, finder.text)
         pieces, copied, added = [], 0, 0
         for number, turn in enumerate(conversation.turns):
             if turn.role != "assistant":

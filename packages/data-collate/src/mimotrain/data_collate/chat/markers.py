@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..modalities.media_encoder import MediaEncoder, ModalityName
 from ..modalities.placeholders import Measured, measure_file
 from ..modalities.registry import MARKERS
 from ..settings import DataError, DataSettings
+from .pieces import EncodedText
 from .vocabulary import Vocabulary, pattern_of
 
 type Spans = Sequence[tuple[int, int]]
@@ -35,6 +36,15 @@ class _WrittenItem(NamedTuple):
     placeholder_id: int
 
 
+class Expanded(NamedTuple):
+    """A text with its media items' own text in place of the markers."""
+
+    text: str
+    targets: Spans
+    items: list[tuple[int, _WrittenItem]]
+    """Each with its place in `text`."""
+
+
 class MarkerExpander:
     """Tokenizes text with media.
 
@@ -43,41 +53,12 @@ class MarkerExpander:
 
     def __init__(self, vocabulary: Vocabulary, encoders: Mapping[str, MediaEncoder], settings: DataSettings) -> None:
         self._vocabulary, self._encoders, self._settings = vocabulary, encoders, settings
+        self._pattern_of = cache(pattern_of)
 
-    def tokenize(self, text: str, targets: Spans, files: Mapping[ModalityName, Sequence[MediaFile]]) -> Tokenized:
-        """`text` has special tokens and markers as their aliases. `targets` are spans of it, and no item is one."""
-        vocabulary = self._vocabulary
-        text, targets, items = self._write_items(text, targets, files) if any(files.values()) else (text, targets, [])
-        encoding = vocabulary.encode(text)
-        tokens, offsets = vocabulary.real_ids(ids := encoding.ids), encoding.offsets
-
-        def covering(start: int, end: int) -> slice:
-            first = bisect.bisect_right(offsets, start, key=itemgetter(1))
-            return slice(first, bisect.bisect_left(offsets, end, key=itemgetter(0)))
-
-        is_target = np.zeros(len(ids), dtype=np.bool_)
-        for span in targets:  # A token that holds both the end of the prompt and the start of the answer is a target.
-            is_target[covering(*span)] = True
-        if not items:
-            return Tokenized(tokens, is_target, ())
-        repeats, media, added = np.ones(len(ids), dtype=np.int64), [], 0
-        for at, written in items:
-            own, marker = covering(at, at + len(written.text)), vocabulary.alias_ids[MARKERS[written.item.modality]]
-            places = [place for place in range(own.start, own.stop) if ids[place] == marker]
-            is_target[own], tokens[places], repeats[places] = False, written.placeholder_id, written.runs
-            starts = []
-            for place, length in zip(places, written.runs, strict=True):
-                starts.append(place + added)
-                added += length - 1
-            runs = tuple((start - starts[0], length) for start, length in zip(starts, written.runs, strict=True))
-            margins = places[0] - own.start, own.stop - places[-1] - 1
-            media.append(written.item._replace(start=starts[0], runs=runs, margins=margins))
-        return Tokenized(tokens.repeat(repeats), is_target.repeat(repeats), tuple(media))
-
-    def _write_items(
-        self, text: str, targets: Spans, files: Mapping[ModalityName, Sequence[MediaFile]]
-    ) -> tuple[str, Spans, list[tuple[int, _WrittenItem]]]:
-        """Returns the text with each marker replaced, the targets' spans in that, and each item with its place."""
+    def expand(self, text: str, targets: Spans, files: Mapping[ModalityName, Sequence[MediaFile]]) -> Expanded:
+        """Replaces each marker. `text` has special tokens and markers as their aliases. `targets` are spans of it."""
+        if not any(files.values()):
+            return Expanded(text, targets, [])
         modalities = {self._vocabulary.aliases[MARKERS[modality]]: modality for modality in files}
         for alias, modality in modalities.items():
             if (count := text.count(alias)) != len(files[modality]):
@@ -100,8 +81,32 @@ class MarkerExpander:
         def moved(at: int) -> int:
             return at + growth[bisect.bisect_right(ends, at)]
 
-        text = pattern_of(modalities).sub(replacement, text)
-        return text, [(moved(start), moved(end)) for start, end in targets], items
+        text = self._pattern_of(tuple(modalities)).sub(replacement, text)
+        return Expanded(text, [(moved(start), moved(end)) for start, end in targets], items)
+
+    def tokenize(self, expanded: Expanded, encoded: EncodedText) -> Tokenized:
+        """Returns the tokens of an expanded text, given its encoding. No token of an item is a target."""
+        vocabulary, (_, targets, items) = self._vocabulary, expanded
+        tokens, covering = vocabulary.real_ids(ids := encoded.ids), encoded.covering
+        is_target = np.zeros(len(ids), dtype=np.bool_)
+        for span in targets:  # A token that holds both the end of the prompt and the start of the answer is a target.
+            is_target[covering(*span)] = True
+        if not items:
+            return Tokenized(tokens, is_target, ())
+        repeats, media, added = np.ones(len(ids), dtype=np.int64), [], 0
+        for at, written in items:
+            own, marker = covering(at, at + len(written.text)), vocabulary.alias_ids[MARKERS[written.item.modality]]
+            places = [place for place in range(own.start, own.stop) if ids[place] == marker]
+            is_target[own] = False
+            starts = []
+            for place, length in zip(places, written.runs, strict=True):
+                tokens[place], repeats[place] = written.placeholder_id, length
+                starts.append(place + added)
+                added += length - 1
+            runs = tuple((start - starts[0], length) for start, length in zip(starts, written.runs, strict=True))
+            margins = places[0] - own.start, own.stop - places[-1] - 1
+            media.append(written.item._replace(start=starts[0], runs=runs, margins=margins))
+        return Tokenized(tokens.repeat(repeats), is_target.repeat(repeats), tuple(media))
 
     def _write_item(self, measured: Measured) -> _WrittenItem:
         (item, layout), vocabulary = measured, self._vocabulary

@@ -14,10 +14,12 @@ from ..records.record import as_text
 from ..sample import Sample
 from ..settings import DataError, DataSettings
 from .conversations import ConversationWriter, WrittenConversation
-from .markers import MarkerExpander
+from .markers import Expanded, MarkerExpander
+from .pieces import EncodedText, PieceEncoder
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
 
+_NO_TARGET = np.array([False])
 _CHARACTERS_ALWAYS_TOKENIZED = 1 << 17
 _SPARE_TOKENS = 1024
 """How far from the cut in a text its tokens are taken to be those of the whole."""
@@ -32,20 +34,30 @@ class SampleTokenizer:
         self._settings = settings
         self.modalities = {modality for modality in MODALITIES if encoders_of(modality, encoders)}
         self.vocabulary = Vocabulary(tokenizer)
+        self._padding = np.array([self.vocabulary.pad_id], dtype=np.int32)
+        self.pieces = PieceEncoder(self.vocabulary)
         self._expander = MarkerExpander(self.vocabulary, encoders, settings)
         self.template = ChatTemplate(tokenizer, self.vocabulary, self.modalities, settings.chat_template_kwargs)
-        self._writer = ConversationWriter(self.template, self.modalities, settings.trust_special_tokens)
+        self.writer = ConversationWriter(self.template, self.modalities, settings.trust_special_tokens)
 
     def conversation(self, conversation: Conversation, *, prompt: bool = False) -> tuple[Sample, WrittenConversation]:
         """Returns a conversation's sample, of any length, and its text. With `prompt`, an answer is opened."""
-        written = self._writer.write(conversation, prompt=prompt)
-        text = as_text(written.text, "its text")
-        tokens, is_target, media = self._expander.tokenize(self._start_of(text), written.answers, conversation.files)
+        written = self.writer.write(conversation, prompt=prompt)
+        expanded = self.expand(written, conversation)
+        return self.sample(expanded, self.pieces.encode(expanded.text)), written
+
+    def expand(self, written: WrittenConversation, conversation: Conversation) -> Expanded:
+        """Returns the text that is to be encoded for a conversation."""
+        text = self._start_of(as_text(written.text, "its text"))
+        return self._expander.expand(text, written.answers, conversation.files)
+
+    def sample(self, expanded: Expanded, encoded: EncodedText) -> Sample:
+        """Returns the sample, of any length, of a conversation's text and its encoding."""
+        tokens, is_target, media = self._expander.tokenize(expanded, encoded)
         if not len(tokens):
             raise DataError("the chat template leaves nothing of it.")
         # Nothing follows the last token, so its label is padding.
-        tokens = np.concatenate([tokens, [self.vocabulary.pad_id]], dtype=np.int32)
-        return Sample(tokens, np.concatenate([is_target[1:], [False]]), media), written
+        return Sample(np.concatenate([tokens, self._padding]), np.concatenate([is_target[1:], _NO_TARGET]), media)
 
     def _start_of(self, text: str) -> str:
         """Returns as much of a conversation as could fit, and more. The tokenizer takes hundreds of bytes per token."""
@@ -74,7 +86,8 @@ class SampleTokenizer:
             aliases[MARKERS[each.modality]] if each.modality else self._trusted(each.text) for each in document.parts
         )
         opening = self.vocabulary.document_start
-        tokens, is_target, media = self._expander.tokenize(text, [(0, len(text))], document.files)
+        expanded = self._expander.expand(text, [(0, len(text))], document.files)
+        tokens, is_target, media = self._expander.tokenize(expanded, self.pieces.encode(expanded.text))
         media = tuple(item._replace(start=item.start + len(opening)) for item in media)
         tokens = np.concatenate([np.array(opening, dtype=np.int32), tokens, [self.vocabulary.eos_id]], dtype=np.int32)
         return Sample(tokens, np.concatenate([np.ones(len(opening), dtype=np.bool_), is_target, [True]])[1:], media)

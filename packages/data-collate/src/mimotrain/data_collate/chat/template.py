@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS
 from ..settings import DataError
+from .outline import Outline, Outliner
 from .tokenizer import CAPTION_TEMPLATE, template_of, typed_modalities, writes_typed_media, writes_typed_text
 from .vocabulary import Vocabulary, pattern_of
 
@@ -22,6 +23,7 @@ type Message = dict[str, Any]
 _TODAY = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 _FIXED_DATE = datetime(2024, 7, 26)
 _TRIAL = "\ue001"
+_OUTLINES_KEPT = 256
 
 
 class AnswerFrame(NamedTuple):
@@ -54,6 +56,7 @@ class ChatTemplate:
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._active = pattern_of(vocabulary.special_tokens | {MARKERS[modality] for modality in modalities})
         self._last_frame: tuple[Mapping[str, Any], AnswerFrame] = {}, AnswerFrame()
+        self._outlines: dict[tuple[tuple[str, ...], bool], Outline | None] = {}
         self.captions_only = self._source.endswith(CAPTION_TEMPLATE)
         """Whether it is the `plain` template, which leaves questions out on purpose."""
 
@@ -133,6 +136,37 @@ class ChatTemplate:
         )
 
     def _run(self, messages: Sequence[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
+        # An outline has gaps for contents alone: not for typed parts, a turn's other keys or a record's variables.
+        contents = [each["content"] for each in messages if len(each) == 2 and type(each["content"]) is str]
+        is_text_alone = len(contents) == len(messages) and not variables
+        if is_text_alone and (outline := self._outline(tuple([each["role"] for each in messages]), prompt)):
+            text = outline.fill(contents)
+        else:
+            text = self._run_jinja(messages, prompt, variables)
+        return self.vocabulary.activate(text, self._active)
+
+    @cached_property
+    def _outliner(self) -> Outliner:
+        return Outliner(self._source, self._variables)
+
+    def _outline(self, roles: tuple[str, ...], prompt: bool) -> Outline | None:
+        key = roles, prompt
+        if key not in self._outlines and len(self._outlines) < _OUTLINES_KEPT:
+            self._outlines[key] = self._find_outline(roles, prompt)
+        return self._outlines.get(key)
+
+    def _find_outline(self, roles: tuple[str, ...], prompt: bool) -> Outline | None:
+        if not (outline := self._outliner.outline(roles, prompt)):
+            return None
+        # The outline holds for any contents, but was made without transformers, whose Jinja may differ.
+        contents = [f" {_TRIAL}{number}\t" for number in range(len(roles))]
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
+        try:
+            return outline if outline.fill(contents) == self._run_jinja(messages, prompt, {}) else None
+        except DataError:
+            return None
+
+    def _run_jinja(self, messages: Sequence[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
         try:
             # What `apply_chat_template` calls, without its checks of the arguments, which cost more than the template.
             (text,), _ = render_jinja_template(
@@ -141,7 +175,7 @@ class ChatTemplate:
         except Exception as error:  # A template is code, and may raise anything.
             roles = ", ".join(message["role"] for message in messages)
             raise DataError(f"the chat template refuses the turns {roles:.200}: {error}") from error
-        return self.vocabulary.activate(text, self._active)
+        return text
 
 
 def shared_length(first: str, second: str) -> int:

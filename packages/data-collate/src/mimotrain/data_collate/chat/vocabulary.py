@@ -43,9 +43,14 @@ class Vocabulary:
         real_ids = dict.fromkeys(MARKERS.values(), self.pad_id)
         real_ids |= {token.content: token_id for token_id, token in added.items() if token.special}
         self._special_ids = {real_ids[text] for text in special} - {tokenizer.unk_token_id}
-        secret = uuid.uuid4().hex[:12]
-        self.aliases = {text: f"\ue000{secret}{number}\ue000" for number, text in enumerate(real_ids)}
-        self.alias_pattern = f"\ue000{secret}\\d+\ue000"
+        secret = uuid.uuid4().hex[:11]
+        self.separator = f"\ue000{secret}a"
+        """The start of most aliases. A text that is cut before it, and encoded in parts, gives the same tokens."""
+        # That is not so for a token that takes the spaces before it, or is normalized with the text around it.
+        others = {text: f"\ue000{secret}b" for text, token in special.items() if token.lstrip or token.normalized}
+        self.aliases = {text: f"{others.get(text, self.separator)}{n}\ue000" for n, text in enumerate(real_ids)}
+        self.alias_pattern = f"\ue000{secret}[ab]\\d+\ue000"
+        self.spaces_and_alias = re.compile(rf"\s*{self.alias_pattern}")
         self._backend.add_tokens([_renamed(special.get(text), alias) for text, alias in self.aliases.items()])
         ids = {token.content: token_id for token_id, token in self._backend.get_added_tokens_decoder().items()}
         self.alias_ids = {text: ids[alias] for text, alias in self.aliases.items()}

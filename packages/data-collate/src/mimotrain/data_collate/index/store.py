@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import sys
 import zlib
 from array import array
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MANIFEST = "manifest.json"
+_JSON = json.JSONEncoder(check_circular=False)
 
 
 class Columns:
@@ -27,14 +29,15 @@ class Columns:
 
     def add_row(self, column: str, values: Buffer) -> None:
         """Appends a row of any length, for `Store.row`."""
-        self.append(column, values)
-        self.append(f"{column}.ends", array("q", [len(self.data[column])]))
+        rows = self.data[column]
+        rows += memoryview(values)
+        self.data[f"{column}.ends"] += len(rows).to_bytes(8, sys.byteorder)
 
     def add_empty_rows(self, column: str, count: int) -> None:
         self.append(f"{column}.ends", array("q", [len(self.data[column])]) * count)
 
     def add_json(self, column: str, value: object) -> None:
-        self.add_row(column, json.dumps(value).encode())
+        self.add_row(column, _JSON.encode(value).encode())
 
 
 class StoreWriter:

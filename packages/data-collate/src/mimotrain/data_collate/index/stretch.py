@@ -6,18 +6,24 @@ import pickle
 import zlib
 from array import array
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
 
+from ..chat.conversations import WrittenConversation
 from ..chat.documents import cut_document, text_pieces
+from ..chat.markers import Expanded
+from ..chat.pieces import EncodedText
 from ..chat.samples import SampleTokenizer, fit_to_length
 from ..modalities.files import MediaFile, Span
-from ..modalities.media_encoder import MediaEncoder
+from ..modalities.media_encoder import MediaEncoder, ModalityName
 from ..modalities.registry import MARKERS
-from ..records.base import Conversation, Document, RecordForm
+from ..records.base import Conversation, Document
 from ..records.media_finder import MediaFinder
-from ..records.record import ParseOptions, Record
+from ..records.record import ParseOptions
 from ..records.registry import match_form
 from ..sample import Sample, padding_sample
 from ..settings import DataError, DataSettings
@@ -26,6 +32,7 @@ from .notes import Notes
 from .store import Columns
 
 _EXCHANGE_CHARACTERS = 1000
+_RECORDS_AT_ONCE = 128
 
 
 class RawRecord(NamedTuple):
@@ -44,6 +51,26 @@ class TextPiece(NamedTuple):
     text: str
     is_first: bool
     is_last: bool
+
+
+@dataclass(slots=True)
+class _Parsed:
+    """A record, or one of the samples that it holds, on its way into a stretch."""
+
+    name: str
+    record_name: str | None
+    """Under which its ignored keys are counted. Only a record's first sample has it."""
+    media_root: str
+    content: Conversation | Document | str
+    """A text is the cause for which it is bad."""
+    looked_at: list[tuple[str, ModalityName]]
+    ignored: dict[str, object]
+    # The later stages set these, for a conversation.
+    written: WrittenConversation = field(init=False)
+    expanded: Expanded = field(init=False)
+    encoded: EncodedText = field(init=False)
+    sample: Sample = field(init=False)
+    is_cut: bool = False
 
 
 class Stretch:
@@ -69,16 +96,16 @@ class Stretch:
         columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
         for number, encoder in enumerate(self._encoders):
             items = sample.media_for(encoder)
-            counts = [item.length for item in items]
-            columns.add_row(f"costs-{number}", array("d", [item.cost for item in items]))
-            columns.append(f"cost-{number}", array("d", [sum(item.cost for item in items)]))
+            counts, costs = [item.length for item in items], [item.cost for item in items]
+            columns.add_row(f"costs-{number}", array("d", costs))
+            columns.append(f"cost-{number}", array("d", [sum(costs)]))
             columns.add_row(f"items-{number}", array("i", counts))
             columns.append(f"placeholders-{number}", array("i", [sum(counts)]))
         self._samples += 1
 
-    def add_bad_record(self, name: str, error: DataError, pad_id: int) -> None:
+    def add_bad_record(self, name: str, cause: str, pad_id: int) -> None:
         self.columns.append("bad", array("q", [self._samples]))
-        self.columns.add_json("causes", f"{name}: {error}")
+        self.columns.add_json("causes", f"{name}: {cause}")
         self.add_sample(name, padding_sample(pad_id, 0), {})
 
     def start_document(self, name: str) -> None:
@@ -105,7 +132,7 @@ class Stretch:
             return [self._name(frame) for frame in file.frames]
         if isinstance(file.content, bytes | memoryview):
             name = str(zlib.crc32(file.content))
-        elif file.content is None and file.path.startswith(root := os.path.join(self.media_root, "")):
+        elif file.content is None and file.path.startswith(root := _as_folder(self.media_root)):
             name = file.path.removeprefix(root)
         else:
             name = os.path.basename(file.path)
@@ -143,57 +170,91 @@ class StretchBuilder:
 
     def build(self, entries: Sequence[bytes]) -> Stretch:
         """Returns the stretch of these pickled `RawRecord`s and `TextPiece`s."""
-        for entry in map(pickle.loads, entries):
-            if isinstance(entry, RawRecord):
-                self._add_record(entry)
-                continue
-            try:
-                self._add_text(entry.name, [entry.text], entry.is_first, entry.is_last)
-            except DataError as error:
-                raise DataError(f"{entry.name}: {error}") from error
+        for some in batched(entries, _RECORDS_AT_ONCE):
+            self._add_entries([pickle.loads(entry) for entry in some])
         self._watch.write(self._stretch.columns)
         return self._stretch
 
-    def _add_record(self, raw: RawRecord) -> None:
+    def _add_entries(self, entries: Sequence[RawRecord | TextPiece]) -> None:
+        # Each stage runs on all of them before the next starts, so that its code stays in the processor's caches.
+        items: list[_Parsed | TextPiece] = []
+        for entry in entries:
+            items += self._parse(entry) if isinstance(entry, RawRecord) else [entry]
+        for stage in (self._write, self._expand, self._encode, self._make_sample):
+            for item in items:
+                if isinstance(item, _Parsed) and isinstance(item.content, Conversation):
+                    try:
+                        stage(item, item.content)
+                    except DataError as error:
+                        item.content = str(error)
+        for item in items:
+            if isinstance(item, _Parsed):
+                self._add_parsed(item)
+                continue
+            try:
+                self._add_text(item.name, [item.text], item.is_first, item.is_last)
+            except DataError as error:
+                raise DataError(f"{item.name}: {error}") from error
+
+    def _parse(self, raw: RawRecord) -> list[_Parsed]:
         if raw.media_root not in self._finders:
             self._finders[raw.media_root] = MediaFinder(raw.media_root)
-        finder, pad_id = self._finders[raw.media_root], self._tokenizer.vocabulary.pad_id
-        self._stretch.media_root = raw.media_root
+        finder = self._finders[raw.media_root]
         record_id = raw.value.get("id") if isinstance(raw.value, dict) else None
         name = raw.name + ("" if record_id in (None, "") else f" (id {record_id!r:.80})")
         try:
             form, whole = match_form(raw.value, self._options, finder)
         except DataError as error:
-            self._stretch.add_bad_record(name, error, pad_id)
-            return
-        records = form.split(whole)
+            return [_Parsed(name, None, raw.media_root, str(error), [], {})]
+        records, items = form.split(whole), []
         for number, record in enumerate(records, start=1):
             own_name = name if len(records) == 1 else f"{name}, sample {number}"
             finder.looked_at.clear()
+            content: Conversation | Document | str
             try:
-                ignored = self._add_parsed(own_name, form, record)
+                content, ignored = form.parse(record), record.ignored()
             except DataError as error:
-                self._stretch.add_bad_record(own_name, error, pad_id)
-                self._watch.add(finder.looked_at, usable=False)
-                continue
-            self._watch.add(finder.looked_at, usable=True)
-            for key, value in ignored.items() if number == 1 else ():
-                self._notes.add("ignored", name, value, subject=key)
+                content, ignored = str(error), {}
+            record_name = name if number == 1 else None
+            items.append(_Parsed(own_name, record_name, raw.media_root, content, finder.looked_at.copy(), ignored))
+        return items
 
-    def _add_parsed(self, name: str, form: RecordForm, record: Record) -> dict[str, object]:
-        """Adds a record's samples or text, and returns its ignored keys. If it raises, it has added nothing."""
-        parsed = form.parse(record)
-        if isinstance(parsed, Conversation):
-            return record.ignored() | self._add_conversation(name, parsed)
-        self._add_document(name, parsed)
-        return record.ignored()
+    def _write(self, item: _Parsed, conversation: Conversation) -> None:
+        item.written = self._tokenizer.writer.write(conversation)
+        item.ignored |= item.written.ignored
 
-    def _add_conversation(self, name: str, conversation: Conversation) -> dict[str, object]:
-        whole, written = self._tokenizer.conversation(conversation)
-        sample = fit_to_length(whole, self._settings.seq_length, truncate=self._settings.truncate)
-        self._add_sample(name, sample, _first_exchange(conversation))
+    def _expand(self, item: _Parsed, conversation: Conversation) -> None:
+        item.expanded = self._tokenizer.expand(item.written, conversation)
+
+    def _encode(self, item: _Parsed, conversation: Conversation) -> None:
+        item.encoded = self._tokenizer.pieces.encode(item.expanded.text)
+
+    def _make_sample(self, item: _Parsed, conversation: Conversation) -> None:
+        whole = self._tokenizer.sample(item.expanded, item.encoded)
+        item.sample = fit_to_length(whole, self._settings.seq_length, truncate=self._settings.truncate)
+        item.is_cut = len(whole) > len(item.sample)
+
+    def _add_parsed(self, item: _Parsed) -> None:
+        self._stretch.media_root = item.media_root
+        if isinstance(item.content, Conversation):
+            self._add_conversation(item, item.content)
+        elif isinstance(item.content, Document):
+            try:
+                self._add_document(item.name, item.content)
+            except DataError as error:  # It has added nothing.
+                item.content = str(error)
+        self._watch.add(item.looked_at, usable=not isinstance(item.content, str))
+        if isinstance(item.content, str):
+            self._stretch.add_bad_record(item.name, item.content, self._tokenizer.vocabulary.pad_id)
+        elif item.record_name:
+            for key, value in item.ignored.items():
+                self._notes.add("ignored", item.record_name, value, subject=key)
+
+    def _add_conversation(self, item: _Parsed, conversation: Conversation) -> None:
+        name, written = item.name, item.written
+        self._add_sample(name, item.sample, _first_exchange(conversation))
         self._notes.conversations += 1
-        if len(whole) > len(sample):
+        if item.is_cut:
             self._notes.add("truncated", name)
         for modality, files in conversation.files.items():
             questions = (turn.text for turn in conversation.turns if turn.role == "user")
@@ -206,7 +267,6 @@ class StretchBuilder:
             for turn in conversation.turns
         ):
             self._notes.add("empty answer", name)
-        return written.ignored
 
     def _add_document(self, name: str, document: Document) -> None:
         text = "".join(part.text for part in document.parts)
@@ -223,7 +283,7 @@ class StretchBuilder:
 
     def _add_sample(self, name: str, sample: Sample, exchange: tuple[str, str] | None = None) -> None:
         self._stretch.add_sample(name, sample, self._media_rows, exchange)
-        if not sample.targets.any():
+        if not np.count_nonzero(sample.targets):
             self._notes.add("no targets", name)
 
     def _add_text(self, name: str, pieces: Sequence[str], is_first: bool, is_last: bool) -> None:
@@ -239,6 +299,11 @@ class StretchBuilder:
             columns.append("text", array("i", [vocabulary.eos_id]))
         if token := next(filter(None, map(self._tokenizer.spelt_token, pieces)), None):
             self._notes.add("spelt token", name, token)
+
+
+@lru_cache
+def _as_folder(path: str) -> str:
+    return os.path.join(path, "")
 
 
 def _first_exchange(conversation: Conversation) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Maps a function over a stream in forked processes, in order and in bounded memory."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,8 @@ from ..settings import DataError
 
 _SECONDS_ALONE = 1.0
 _TASKS_AHEAD_PER_WORKER = 2
+_OBJECTS_PER_COLLECTION = 50_000
+"""More than a task holds at once. Python's default would search them for cycles again and again."""
 
 _function: Callable[[Any], Any]
 """In a worker, what it runs."""
@@ -58,6 +61,8 @@ def _in_pool[T, R](function: Callable[[T], R], tasks: Iterable[T], workers: int)
 def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
+    gc.freeze()  # Or each full collection would walk, and so copy, all the objects of the parent.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # The parent answers Ctrl-C and a launcher's signals, and its handlers must not run here.
     os.setpgrp()
     for number in (signal.SIGINT, signal.SIGTERM):

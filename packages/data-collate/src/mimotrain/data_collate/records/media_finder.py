@@ -6,6 +6,7 @@ import io
 import math
 import os
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -134,9 +135,13 @@ class MediaFinder:
         # Checked now because it is cheap, and a wrong media_root should not wait for step 1 to show.
         for spelling in dict.fromkeys((name, name.strip().removeprefix("file://").replace("\\", "/"))):
             path = os.path.join(self._root, spelling)
-            if os.path.isfile(path):
+            try:
+                status = os.stat(path)
+            except (OSError, ValueError):
+                continue
+            if stat.S_ISREG(status.st_mode):
                 self.looked_at.append((path, modality))
-                if not os.path.getsize(path):
+                if not status.st_size:
                     raise DataError(f"{modality} {path} is an empty file.")
                 return path
         self.looked_at += [(os.path.join(self._root, name), modality), (path, modality)]

@@ -62,7 +62,9 @@ class Record:
     def key_of(self, field: str) -> str | None:
         """Returns the key that holds a field, preferring one whose value is not empty."""
         keys = [key for key in self.options.keys[field] if self.values.get(key) is not None]
-        return (self.first_key(*keys) or keys[0]) if keys else None
+        if len(keys) > 1:
+            return self.first_key(*keys) or keys[0]
+        return keys[0] if keys else None
 
     def first_key(self, *keys: str) -> str | None:
         """Returns the first of these keys that has a value that is not empty."""
@@ -179,5 +181,7 @@ def as_text(value: object, what: str) -> str:
 
 def as_list(value: Any) -> list[Any]:
     """Returns a list, one in JSON text, a single value or nothing as a list."""
+    if value is None:
+        return []
     value = parsed if isinstance(parsed := from_json(value), list) else value
     return [] if is_empty(value) else list(value) if type(value) in (list, tuple) else [value]

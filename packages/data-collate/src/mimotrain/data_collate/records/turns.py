@@ -150,7 +150,7 @@ def message_list(messages: object) -> list[object]:
 def refuse_weights(record: Record, *more_keys: str) -> None:
     """Raises DataError if the record as a whole is weighted, masked or labelled as an example not to follow."""
     for key in ("loss_mask", "loss_weight", "loss_scale", "sample_weight", *more_keys):
-        if is_empty(value := record.values.get(key)):
+        if key not in record.values or is_empty(value := record.values[key]):
             continue
         spelling = str(value).strip().lower()
         if key in ("label", "kto_tag"):
