@@ -102,6 +102,35 @@ def operations_in_passes(config):
     return traffic.seen
 
 
+def losses_with_and_without_the_promise(language):
+    """Compares both ways on rows with some, one and no targets. Returns the tokens that each MLP saw."""
+    [model], seen = build(language), []
+    for layer in model.decoder.layers[1::2]:
+        layer.mlp.register_forward_pre_hook(lambda mlp, args: seen.append(len(args[0])))
+    batch, weights = row([20, 9]), [weight for weight in model.parameters() if weight.requires_grad]
+    media = [(torch.arange(2, 6), torch.randn(4, 3 * WIDTH))]  # Two levels of deepstack reach the last block.
+    for targets in ([3, 4, 19, 28], [5], []):
+        mask, results = torch.zeros(1, 29).index_fill(1, torch.tensor(targets, dtype=torch.long), 1), []
+        for model.summed_loss in (False, True):
+            losses = model(**batch, loss_mask=mask, media=media)
+            results.append([losses, *torch.autograd.grad((losses * mask).sum(), weights)])
+        torch.testing.assert_close(*results)
+    return seen[2:4]
+
+
+@pytest.mark.parametrize(
+    ("language", "last"),
+    [
+        ({}, 4),
+        ({"architecture": "qwen3_5", "linear_attention_freq": [0, 1], "lora": {"rank": 2}}, 4),
+        ({"num_experts": 4}, 29),
+    ],
+    ids=str,
+)
+def test_the_last_block_leaves_out_what_is_no_target(language, last):
+    assert run_ranks(losses_with_and_without_the_promise, 1, language) == [[29, last]]
+
+
 def more_operations_with_adapters():
     """What adapters add to a frozen model's passes over a row of 57 tokens."""
     counts = []

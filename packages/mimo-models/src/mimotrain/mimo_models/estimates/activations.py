@@ -62,7 +62,7 @@ class SavedValues:
         width, chosen = settings.hidden_size, settings.moe_router_topk
         trained = not (settings.frozen or settings.lora)
         # The router keeps its input, and for every expert a score in fp32 and a place in a sorted list in int64.
-        split = 2 * width + 6 * (settings.num_experts or 0) + chosen * settings.expert_size * (2 + trained)
+        split: float = 2 * width + 6 * (settings.num_experts or 0) + chosen * settings.expert_size * (2 + trained)
         if shared := settings.shared_expert_size:
             split += width + 2 * shared + self._input(shared)
         if self.deterministic:  # Adding up the experts' outputs then keeps them.

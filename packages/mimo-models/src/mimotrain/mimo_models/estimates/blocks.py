@@ -41,6 +41,15 @@ def stage_block_costs(settings: LanguageSettings, pp: int, vpp: int, stage: int)
     return [cost for chunk in chunks[stage::pp] for cost in chunk]
 
 
+def target_only_weights(settings: LanguageSettings) -> int:
+    """Returns the weights of the last block that only targets need pass through: its output projection and MLP."""
+    if not settings.last_block_can_skip:
+        return 0
+    heads = settings.num_attention_heads * settings.head_size
+    mixed = settings.delta_net.value_width if settings.blocks[-1].linear_attention else heads
+    return mixed * settings.hidden_size + _mlp(settings).active_weights
+
+
 def adapter_weights(settings: LanguageSettings) -> int:
     """Returns the weights in all of LoRA's adapters."""
     return settings.lora.rank * sum(map(sum, settings.adapted_layers.values())) if settings.lora else 0

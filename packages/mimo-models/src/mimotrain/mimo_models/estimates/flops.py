@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..families.base.settings import TransformerSettings
 from ..settings import ModelSettings
-from .blocks import adapter_weights, block_costs
+from .blocks import adapter_weights, block_costs, target_only_weights
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,11 @@ class Flops:
 
 def _forward_flops(model: ModelSettings, vocab_size: int) -> Flops:
     blocks, width = block_costs(model.language), model.language.hidden_size
+    late = target_only_weights(model.language)
     return Flops(
-        per_token=sum(2 * block.active_weights for block in blocks),
+        per_token=2 * (sum(block.active_weights for block in blocks) - late),
         per_pair=sum(block.pair_flops for block in blocks),
-        per_target=2 * width * vocab_size,
+        per_target=2 * (width * vocab_size + late),
         tower={name: encoder.family.flops(encoder.positions) for name, encoder in model.encoders.items()},
         projector={name: 2 * encoder.family.projector_weights(width) for name, encoder in model.encoders.items()},
     )

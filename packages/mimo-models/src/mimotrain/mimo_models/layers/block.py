@@ -28,20 +28,38 @@ class PreNormLayer(TransformerLayer):
         self.bias_add = _BiasAdd()
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None, rotary_pos_emb: Tensor | None = None, **unused: Any
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        rotary_pos_emb: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+        **unused: Any,
     ) -> tuple[Tensor, None]:
-        hidden, levels = hidden_states, []
-        if hidden.size(-1) > self.config.hidden_size:
-            hidden, *levels = hidden.split(self.config.hidden_size, dim=-1)
+        """`padding_mask` lists the only tokens whose output the last block need compute.
+
+        That name is the one that megatron-core hands to every layer, in recomputation too.
+        """
+        hidden, levels = self._split(hidden_states)
         if not isinstance(self.self_attention, IdentityOp):
+            rows = padding_mask if self.layer_number == self.config.num_layers - 1 else None
             normed = self.input_layernorm(hidden)
-            branch = self.self_attention(normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb)
+            branch = self.self_attention(
+                normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb, rows=rows
+            )
+            if rows is not None:
+                hidden, levels = self._split(hidden_states.index_select(0, rows))
             hidden = self._add(hidden, *branch)
         if not isinstance(self.mlp, IdentityOp):
             hidden = self._add(hidden, *self.mlp(self.pre_mlp_layernorm(hidden)))
             if levels:
                 hidden = hidden + levels.pop(0)
         return torch.cat([hidden, *levels], dim=-1) if levels else hidden, None
+
+    def _split(self, hidden_states: Tensor) -> tuple[Tensor, list[Tensor]]:
+        if hidden_states.size(-1) == self.config.hidden_size:
+            return hidden_states, []
+        hidden, *levels = hidden_states.split(self.config.hidden_size, dim=-1)
+        return hidden, levels
 
     def _add(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Any:
         if self.training and self.hidden_dropout:

@@ -27,7 +27,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """torch's, which is one kernel on a GPU, but on a CPU a chain of operations that keeps two copies of its input."""
 
     def forward(self, x: Tensor) -> Any:
-        return super().forward(x) if x.is_cuda else lean_rms_norm(x, self.weight, self.eps)
+        return super().forward(x) if x.is_cuda else _RMSNorm.apply(x, self.weight, self.eps)
 
 
 class ZeroCenteredRMSNorm(Fusion):

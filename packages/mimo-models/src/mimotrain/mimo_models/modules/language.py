@@ -79,7 +79,8 @@ class LanguageModel(HybridModel):
         self.summed_loss = False
         """Set this to promise that the loss is the sum of the returned losses times `loss_mask`, and nothing else.
 
-        The output layer then takes its gradients in the forward pass, and computes no product twice.
+        The output layer then takes its gradients in the forward pass, and computes no product twice. The last block
+        may leave out the tokens that are no targets.
         """
         self.requires_grad_(not settings.frozen)
 
@@ -119,12 +120,17 @@ class LanguageModel(HybridModel):
             if self.config.sequence_parallel:
                 hidden = scatter_to_sequence_parallel_region(hidden, group=tp)
 
-        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=self._rotation_table(position_ids))
+        table = self._rotation_table(position_ids)
         if not self.post_process:
-            return hidden
+            return self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table)
+        rows, weights = self._targets(None if labels is None else loss_mask, input_ids.device)
+        early = self.summed_loss and self.settings.last_block_can_skip and not self.config.sequence_parallel
+        hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table, padding_mask=rows if early else None)
         if self.config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
-        return self._output(hidden.squeeze(1), input_ids.size(1), labels, loss_mask)
+        if rows is not None and not early:
+            hidden = hidden.index_select(0, rows)
+        return self._output(hidden.squeeze(1), input_ids.size(1), labels, rows, weights)
 
     def next_token(
         self, tokens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = (), position_ids: Tensor | None = None
@@ -182,10 +188,24 @@ class LanguageModel(HybridModel):
         positions = own_part(positions, self.pg_collection.cp)
         return rotation_table(positions, self.frequencies, self.config.params_dtype, self.rotary_scale)
 
-    def _output(self, hidden: Tensor, length: int, labels: Tensor | None, loss_mask: Tensor | None) -> Tensor:
+    def _targets(self, loss_mask: Tensor | None, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+        """Returns which of this rank's tokens are targets, unless all are, and under `summed_loss` their weights."""
+        if loss_mask is None:
+            return None, None
+        mask = own_part(loss_mask[0], self.pg_collection.cp)
+        rows = mask.nonzero().squeeze(1)
+        weights = mask[rows].to(device, torch.float32, non_blocking=True) if self.summed_loss else None
+        return rows.to(device, non_blocking=True) if len(rows) < len(mask) else None, weights
+
+    def _output(
+        self, hidden: Tensor, length: int, labels: Tensor | None, rows: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        """`hidden` is that of this rank's tokens, or of those in `rows`."""
         cp = self.pg_collection.cp
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         places = own_part(torch.arange(length, device=hidden.device), cp)
+        if rows is not None:
+            places = places[rows]
 
         def in_row(values: Tensor) -> Tensor:
             row = values.new_zeros(length, *values.shape[1:]).index_copy_(0, places, values)
@@ -196,15 +216,6 @@ class LanguageModel(HybridModel):
         if labels is None:
             logits, _ = self.output_layer(hidden, weight, runtime_gather_output=True)
             return in_row(logits[:, : self.real_vocab_size].float())
-        weights = None
-        if loss_mask is not None:
-            mask = own_part(loss_mask[0], cp)
-            rows = mask.nonzero().squeeze(1)
-            if self.summed_loss:
-                weights = mask[rows].to(hidden.device, torch.float32, non_blocking=True)
-            if len(rows) < len(mask):
-                rows = rows.to(hidden.device, non_blocking=True)
-                hidden, places = hidden.index_select(0, rows), places[rows]
         losses, choices = self.output_layer(hidden, weight, Targets(labels[0, places], not self.training, weights))
         self.first_choices = None if choices is None else in_row(choices)
         return in_row(losses)

@@ -135,6 +135,14 @@ class LanguageSettings(TransformerSettings):
         return self.num_query_groups or self.num_attention_heads
 
     @property
+    def last_block_can_skip(self) -> bool:
+        """Whether tokens whose output nothing reads may leave the last block once they have given keys and values.
+
+        A router's balancing loss counts every token, and dropout's masks would shift.
+        """
+        return not (self.blocks[-1].experts or self.hidden_dropout)
+
+    @property
     def rotary_size(self) -> int:
         """The channels at the start of each head that are rotated."""
         return int(self.head_size * (self.rotary_percent or self.family.rotary_percent))

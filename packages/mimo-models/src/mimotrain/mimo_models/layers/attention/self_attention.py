@@ -29,8 +29,13 @@ class CausalAttention(_Attention):
         self.past: tuple[Tensor, ...] | None = None
         """In generation, the keys and values of one sample so far. After the first call, each has one token."""
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
-        """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`."""
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor, rotary_pos_emb: Tensor, rows: Tensor | None = None
+    ) -> Any:
+        """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`.
+
+        With `rows`, the result is that of those tokens alone.
+        """
         mixed, _ = self.linear_qkv(hidden_states)
         tp, groups, size = self.pg_collection.tp, self.config.num_query_groups, self.config.kv_channels
         sharing = max(1, tp.size() // groups)
@@ -51,6 +56,8 @@ class CausalAttention(_Attention):
                 self.past = key, value
         if gated:
             output = self.output_gate(output, *gates)
+        if rows is not None:
+            output = output.index_select(0, rows)
         return self.linear_proj(output.flatten(1).unsqueeze(1))
 
     def _head_norms(self) -> HeadNorms | None:

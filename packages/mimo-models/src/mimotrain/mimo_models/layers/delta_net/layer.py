@@ -55,8 +55,8 @@ class GatedDeltaNet(torch.nn.Module):
         self.output_norm = _GatedRMSNorm(self.value_size, config.layernorm_epsilon)
         self.out_proj = submodules.linear_fc2(values * tp, config.hidden_size, input_is_parallel=True, **common)
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **unused: Any) -> Any:
-        """The mask is the row's `cu_seqlens`, on the host."""
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, rows: Tensor | None = None, **unused: Any) -> Any:
+        """The mask is the row's `cu_seqlens`, on the host. With `rows`, the result is that of those tokens alone."""
         cp, width = self.cp, self.sections[2]
         gates, mixed = self.in_proj(hidden_states)[0].squeeze(1).split([width, sum(self.sections)], dim=1)
         weights = [self.conv_weight.squeeze(1).T, self.A_log, self.dt_bias]
@@ -75,6 +75,8 @@ class GatedDeltaNet(torch.nn.Module):
             output = mix(mixed, *weights)
         if cp.size() > 1:
             output = heads_to_tokens(output, cp).transpose(0, 1).flatten(1)[:, :width]
+        if rows is not None:
+            output, gates = output.index_select(0, rows), gates.index_select(0, rows)
         return self.out_proj(self.output_norm(output, gates).unsqueeze(1))
 
     def _shares(self, x: Tensor, sections: list[int]) -> Tensor:
