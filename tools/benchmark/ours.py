@@ -9,7 +9,10 @@ from mimotrain.pretrain import Hook, StepRecord, load_config
 
 from .profile import Profile
 from .timing import Timing
-from .workload import LR, Workload
+from .workload import LORA_RANK, LR, Workload
+
+_CPU_ROWS = {"lora": 512}
+"""The tokens of a row, where the usual number would take more memory than the fastest rival does."""
 
 
 def run(workload: Workload, task: str, profile: bool = False) -> Timing:
@@ -43,12 +46,15 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
     if task == "text":
         model = {"language": {"from_pretrained": str(folder / "text")}}
         data = {"train": str(folder / "train.txt"), "seq_length": workload.window}
+    elif task == "lora":
+        model = {"language": {"from_pretrained": str(folder / "text"), "lora": {"rank": LORA_RANK}}}
+        data = {"train": str(folder / "lora.json"), "seq_length": 2048}
     else:
         frozen = {"language": {"frozen": task == "projector"}, "encoders": {"image": {"frozen": True}}}
         name, records, length = ("smolvlm", "smolvlm", 4096) if task == "smolvlm" else ("multimodal", "train", 2048)
         model = {"from_pretrained": str(folder / name), **frozen}
         data = {"train": str(folder / f"{records}.json"), "seq_length": length}
-    batch = {"micro_batch_size": workload.batch if cuda else 2, "global_batch_size": workload.batch}
+    batch = {"micro_batch_tokens": 16384 if cuda else _CPU_ROWS.get(task, 1024), "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
     return {"model": model, "data": data, "batch": batch, "performance": cache}
 

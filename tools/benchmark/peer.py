@@ -19,6 +19,7 @@ SETTINGS = {
     "grouped": "the same, with the timed samples sorted by length",
     "padding_free": "a step's samples flattened into one row",
     "halves": "half of a step's samples flattened into one row, with gradient accumulation",
+    "quarters": "a quarter of a step's samples flattened into one row, with gradient accumulation",
     "unpadded": "one sample at a time, with gradient accumulation",
 }
 
@@ -57,8 +58,14 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         rows[timed] = sorted(rows[timed], key=lambda row: len(row["tokens"]))
 
     attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
-    model = _CLASSES[kind].from_pretrained(workload.folder / kind, attn_implementation=attention)
-    if task == "projector":
+    base = "text" if task == "lora" else kind
+    model = _CLASSES[base].from_pretrained(workload.folder / base, attn_implementation=attention)
+    if task == "lora":
+        import peft
+
+        adapted = peft.PeftModel.from_pretrained(model, workload.folder / "adapter", is_trainable=True)
+        model = model if variant else adapted  # peft has put the adapters into `model` itself.
+    elif task == "projector":
         model.requires_grad_(False).model.multi_modal_projector.requires_grad_(True)
     elif tower := tower_of(model):
         tower.requires_grad_(False)
@@ -71,7 +78,8 @@ def run(workload: Workload, task: str, name: str) -> Timing:
             if "loss" in logs:
                 timing.note(float(logs["loss"]))
 
-    size = {"unpadded": 1, "halves": workload.batch // 2}.get(setting, workload.batch)
+    parts = {"unpadded": workload.batch, "halves": 2, "quarters": 4}.get(setting, 1)
+    size = workload.batch // parts
     arguments = TrainingArguments(
         str(workload.folder / "peer"),
         per_device_train_batch_size=size,
@@ -91,7 +99,7 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         disable_tqdm=True,
         remove_unused_columns=False,
     )
-    flatten = setting in ("padding_free", "halves")
+    flatten = setting in ("padding_free", "halves", "quarters")
     collator = _Collator(workload, kind, flatten, stronger=bool(variant))
     if variant:
         model = TargetsOnly(model, variant, flatten, ragged=kind != "text")

@@ -26,6 +26,9 @@ def usual_rivals(task: str) -> list[str]:
         return ["default", "compiled:default", *(["liger:default"] if cuda else ["unpadded", "compiled:unpadded"])]
     # One sample at a time leaves a GPU idle.
     shipped = [name for name in peer.SETTINGS if not (cuda and name == "unpadded")]
+    if task == "lora":
+        return shipped
+    shipped.remove("quarters")  # On a CPU, that is one sample too.
     if task == "projector":
         return shipped[1:]
     if task == "smolvlm":
@@ -41,8 +44,8 @@ def measure(workload: Workload, rivals: dict[str, Sequence[str]], rounds: int) -
     result["matmul_tflops"], result["slowest_of_64_ranks"] = machine.matmul_tflops(), machine.slowest_rank()
     result["slowest_of_64_encoder_replicas"] = machine.slowest_encoder_replica()
     for task, names in rivals.items():
-        for timings in _race(workload, task, names, rounds, result["failures"]):
-            _add_figures(result, workload, task, timings)
+        for timings in _race(workload.of_task(task), task, names, rounds, result["failures"]):
+            _add_figures(result, workload.of_task(task), task, timings)
             yield result
 
 
@@ -59,7 +62,7 @@ def profile(workload: Workload, task: str) -> dict[str, Any]:
     if task == "projector":
         isolated(ours.run, workload.threads, workload, task)  # The first epoch, which fills the cache.
     # A dense step has tens of thousands of kernels, and the profiler is slow to add them up.
-    short = replace(workload, steps=1 if task == "dense" else min(workload.steps, 4))
+    short = replace(workload.of_task(task), steps=1 if task == "dense" else min(workload.steps, 4))
     return isolated(ours.run, workload.threads, short, task, True).profile
 
 
@@ -118,6 +121,7 @@ def _add_figures(result: dict[str, Any], workload: Workload, task: str, timings:
         "multimodal": {"multimodal_default": "default", "multimodal_tuned": shipped, "multimodal_stronger": stronger},
         "projector": {"projector_cached": shipped},
         "smolvlm": {"smolvlm_tuned": shipped, "smolvlm_stronger": stronger},
+        "lora": {"lora_default": "default", "lora_tuned": shipped, "lora_stronger": stronger},
         "text": {"text": shipped, "text_best": best},
     }
     for label, rival in comparisons[task].items():

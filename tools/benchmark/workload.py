@@ -1,7 +1,7 @@
 """Random models of real shapes, and data for them, written once for both trainers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from mimotrain.data_collate import sample_ids
 
 VOCABULARY, EOS, PAD, IMAGE, USER, ASSISTANT, FIRST_WORD = 49_152, 0, 1, 2, 3, 4, 5
 IMAGE_TOKENS, MEAN_TEXT, SIGMA = 196, 150, 0.8
-LR = 1e-4
+LR, LORA_RANK = 1e-4, 16
 _SPECIAL = ["<eos>", "<pad>", "<image>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<eos>{% endif %}{% endfor %}"
@@ -23,11 +23,11 @@ _TEMPLATE = (
 )
 
 
-def text_lengths(count: int) -> np.ndarray:
+def text_lengths(count: int, mean: int = MEAN_TEXT) -> np.ndarray:
     """Returns log-normal lengths, taken at even quantiles so that a small set has the right mean and tail."""
     normal = torch.special.ndtri((torch.arange(count) + 0.5) / count).numpy()
     lengths = np.exp(SIGMA * normal)
-    return np.random.default_rng(0).permutation(MEAN_TEXT * lengths / lengths.mean()).round().astype(int)
+    return np.random.default_rng(0).permutation(mean * lengths / lengths.mean()).round().astype(int)
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class Workload:
             return cls(folder, sixths=6, batch=32, steps=20, window=512, threads=threads, warm_up=3, grids=grids)
         return cls(folder, sixths=6, batch=4, steps=2, window=512, threads=threads)
 
+    def of_task(self, task: str) -> Self:
+        """Returns the sizes for one task. LoRA's samples are short, so its steps have more of them."""
+        return replace(self, batch=4 * self.batch) if task == "lora" else self
+
     @property
     def samples(self) -> int:
         return self.batch * self.steps
@@ -73,10 +77,10 @@ class Workload:
         count = self.batch * (self.warm_up + self.steps)
         return sample_ids(0, count, 0, count)
 
-    def text_lengths(self) -> list[tuple[int, int]]:
+    def text_lengths(self, mean: int = MEAN_TEXT) -> list[tuple[int, int]]:
         """Returns each sample's id and the length of its text, in the order of training."""
         # The timed samples get the whole distribution, whichever the warm-up takes.
-        lengths = [*text_lengths(self.batch * self.warm_up), *text_lengths(self.samples)]
+        lengths = [*text_lengths(self.batch * self.warm_up, mean), *text_lengths(self.samples, mean)]
         return list(zip(self.order(), lengths, strict=True))
 
     def text_config(self, vocabulary: int, tied: bool) -> Any:
@@ -93,7 +97,7 @@ class Workload:
         )
 
     def write(self) -> None:
-        """Writes the models, the tokenizer and the data into the folder. SmolVLM's are written apart."""
+        """Writes the models, the tokenizer and the data into the folder. SmolVLM's and LoRA's are written apart."""
         torch.manual_seed(0)
         transformers.logging.disable_progress_bar()
         text = self.text_config(VOCABULARY, tied=True)
@@ -131,11 +135,14 @@ class Workload:
         (self.folder / "tokens.json").write_text(json.dumps({"multimodal": rows, "text": windows}))
 
 
-def conversation(rng: np.random.Generator, image: str, length: int) -> tuple[dict[str, Any], list[int], list[int]]:
-    """Returns a record about an image with `length` tokens of text, and the tokens of its question and its answer."""
+def conversation(
+    rng: np.random.Generator, image: str | None, length: int
+) -> tuple[dict[str, Any], list[int], list[int]]:
+    """Returns a record with `length` tokens of text, and the tokens of its question and its answer."""
     question, answer = _words(rng, length - length // 2 - 2), _words(rng, length // 2 - 1)
-    turns = [{"from": "human", "value": f"<image> {_spelt(question)}"}, {"from": "gpt", "value": _spelt(answer)}]
-    return {"image": image, "conversations": turns}, question, answer
+    marker, media = ("<image> ", {"image": image}) if image else ("", {})
+    turns = [{"from": "human", "value": marker + _spelt(question)}, {"from": "gpt", "value": _spelt(answer)}]
+    return {**media, "conversations": turns}, question, answer
 
 
 def _words(rng: np.random.Generator, count: int) -> list[int]:
