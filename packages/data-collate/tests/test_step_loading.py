@@ -1,11 +1,14 @@
+import io
 import itertools
 import json
 import re
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
 from PIL import Image
+from pyarrow import parquet
 
 from mimotrain.data_collate import (
     DataError,
@@ -13,6 +16,7 @@ from mimotrain.data_collate import (
     EncoderShare,
     MediaEncoder,
     Share,
+    Source,
     load_steps,
     load_tokenizer,
     open_corpus,
@@ -237,12 +241,16 @@ def test_only_the_rank_that_decodes_a_routed_item_reports_it(corpus_of, workers)
 
 @pytest.mark.parametrize(("gpu", "workers"), [(True, 0), (True, 1), (False, None)])
 def test_what_is_copied_to_a_gpu_is_pinned(corpus_of, monkeypatch, gpu, workers):
-    def pin_memory(tensor):
-        copy = tensor.clone()
-        copy.pinned = True
-        return copy
+    pinned, plain_empty = [], torch.empty
 
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    def empty(*size, pin_memory=False, **options):
+        tensor = plain_empty(*size, **options)
+        if pin_memory:
+            pinned.append(tensor.untyped_storage())
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # As in any process on a machine with a GPU.
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
@@ -253,6 +261,44 @@ def test_what_is_copied_to_a_gpu_is_pinned(corpus_of, monkeypatch, gpu, workers)
     items = batch["modality_inputs"]["vision"]
     media = [items["inputs"]["shade"], routed["inputs"]["shade"]]
     copied = [*media, items["positions"], *(batch[key] for key in ("input_ids", "position_ids", "labels", "loss_mask"))]
-    assert [hasattr(tensor, "pinned") for tensor in copied] == [gpu] * 7
+    addresses = {storage.data_ptr() for storage in pinned}
+    assert [tensor.untyped_storage().data_ptr() in addresses for tensor in copied] == [gpu] * 7
     assert [tensor.tolist() for tensor in media] == [[[10]]] * 2
-    assert not any(tensor.is_shared() for tensor in media)  # A worker's tensors are, until they are pinned.
+
+
+def counting(calls):
+    return {"vision": MediaEncoder("image", lambda _: 2, lambda image: calls.append(image) or shade_of(image))}
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_an_item_that_recurs_in_a_step_is_decoded_once_and_marked(corpus_of, routed):
+    corpus = corpus_of([10, 20, 10], [30], [20], encoders=counting(calls := []))
+    share = {"routed": {"vision": EncoderShare(1, 0, True)}} if routed else {}
+    step = load(corpus, [0, 1, 2], mark_repeats=VISION, **share)
+    media = step.rounds["vision"] if routed else [batch["modality_inputs"]["vision"] for batch in step.micro_batches]
+    assert [each["inputs"]["shade"].flatten().tolist() for each in media] == [[10, 20, 10], [30], [20]]
+    assert [each.get("repeats") for each in media] == [[(0, 0, 1), (1, 0, 1), (0, 1, 0)], None, [(1, 1, 0)]]
+    assert len(calls) == 3
+
+
+def test_a_damaged_item_fails_every_sample_that_has_it(corpus_of):
+    assert sorted(load(corpus_of(["half.jpg"], [10], ["half.jpg"]), [0, 1, 2]).failed) == [0, 2]
+
+
+def test_synthetic_pictures_count_as_distinct():
+    source = Source(synthetic={"count": 20, "images_per_sample": 1})
+    corpus = open_corpus(source, DataSettings(train=source, seq_length=8), TOKENIZER, counting(calls := []))
+    (batch,) = load(corpus, range(20), micro_batch_size=20, mark_repeats=VISION).micro_batches
+    assert len(calls) == 20 and "repeats" not in batch["modality_inputs"]["vision"]
+
+
+def test_embedded_items_are_told_apart_by_their_bytes(tmp_path):
+    def record(shade):
+        Image.new("L", (2, 2), shade).save(content := io.BytesIO(), "PNG")
+        return {"image": {"bytes": content.getvalue(), "path": "same.png"}, "text": "A"}
+
+    parquet.write_table(pyarrow.Table.from_pylist(list(map(record, [10, 20, 10]))), path := tmp_path / "data.parquet")
+    corpus = open_corpus(str(path), DataSettings(train=str(path)), TOKENIZER, counting(calls := []))
+    (batch,) = load(corpus, [0, 1, 2], micro_batch_size=3).micro_batches
+    assert batch["modality_inputs"]["vision"]["inputs"]["shade"].flatten().tolist() == [10, 20, 10]
+    assert len(calls) == 2

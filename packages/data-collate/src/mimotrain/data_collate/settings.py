@@ -179,7 +179,8 @@ class DataSettings(_Settings):
     """Processes that build an index, which is the same for any number. By default, one for each core."""
 
     num_workers: NonNegativeInt | None = None
-    """Processes per rank that decode media ahead of training. With 0, training does it. Default: 4 on a GPU, else 0."""
+    """Processes per rank that decode media ahead of training. Each holds one step of them in shared memory. With 0,
+    training does it. Default: 4 on a GPU, else 0."""
 
     @field_validator("train", "valid", mode="before")
     @classmethod

@@ -25,7 +25,7 @@ def evaluate_model(
     """
     assert config.data.valid
     session = load_session(checkpoint, config)
-    share, tokenizer = session.context.share(), session.tokenizer
+    share, tokenizer = session.context.share(default_step=True), session.tokenizer
     corpus = open_source(config.data.valid, config, tokenizer, media_encoders(config, tokenizer))
     for line in data_warnings(corpus, training=False) if session.world.rank == 0 else ():
         print(printable(line), file=sys.stderr)

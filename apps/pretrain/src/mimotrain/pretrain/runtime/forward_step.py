@@ -59,7 +59,7 @@ def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
     return model(**{**batch, "loss_mask": on_host["loss_mask"]}), partial(masked_loss, batch["loss_mask"])
 
 
-def _summed_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
+def summed_forward_step(state: State, data_iterator: Iterator[MicroBatch], model: Stage) -> tuple[Tensor, LossFunction]:
     """Runs the default step, and promises the model that its losses are only summed under the mask.
 
     The default cannot promise that itself: a user's step that calls it may weigh the losses otherwise.
@@ -71,7 +71,7 @@ def _summed_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
 def with_state(forward_step: ForwardStep) -> StatefulForwardStep:
     """Returns either form of forward step as the form that takes the state first."""
     if forward_step is default_forward_step:
-        forward_step = _summed_forward_step
+        return summed_forward_step
     signature = inspect.signature(forward_step)
     positional = [p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = sum(p.default is p.empty for p in positional)

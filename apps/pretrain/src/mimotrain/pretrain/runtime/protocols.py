@@ -32,17 +32,11 @@ class LanguageModel(LanguageChunk, Protocol):
         """Yields the likeliest token after one sample's `tokens`, [1, T], then the one after that, and so on."""
 
 
-class FeatureCache(Protocol):
-    """A frozen encoder's stored features."""
-
-    def take_hits(self) -> int:
-        """Returns how many placeholders' features came from the cache since the last call."""
-
-
 class Encoder(EncoderChunk, Protocol):
-    """A stage of an encoder, as the feature cache and generation use it."""
+    """A stage of an encoder, as the feature cache, the throughput and generation use it."""
 
-    cache: FeatureCache | None
+    def take_reused(self) -> int:
+        """Returns how many placeholders' features came from the cache or an earlier item since the last call."""
 
     def eval(self) -> Self: ...
 

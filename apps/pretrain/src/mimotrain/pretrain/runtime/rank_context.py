@@ -1,7 +1,7 @@
 """Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -64,8 +64,11 @@ class RankContext:
             compiled = not self.bitwise and Kernels.compiles_by_default(self.world.device)
         return Kernels(transformer_engine=bool(settings.transformer_engine), compile=compiled)
 
-    def share(self) -> Share:
-        """Returns which samples and media items of a step this rank loads, and how its rows are padded."""
+    def share(self, default_step: bool = False) -> Share:
+        """Returns which samples and media items of a step this rank loads, and how its rows are padded.
+
+        The `default_step` hands media to the encoders untouched, so they can be cast early, and repeats encoded once.
+        """
         layout, placed, grids = self.config.parallel.language, self.config.parallel.encoders, self.rank_map.grids
         replica = {name: groups.dp.rank() for name, groups in self.groups.items()}
         first_stage = {name for name, groups in self.groups.items() if groups.pp.rank() == 0}
@@ -80,7 +83,17 @@ class RankContext:
             routed={name: EncoderShare(grids[name].dp, replica.get(name), name in first_stage) for name in placed},
             gpu=self.world.device.type == "cuda",
             fixed_micro_batches=self.bitwise,
+            media_dtype=self.dtype if default_step else None,
+            mark_repeats=frozenset(name for name in self._skipping_towers() if default_step or name in placed),
         )
+
+    def _skipping_towers(self) -> Iterator[str]:
+        """Yields the frozen encoders whose replicas may leave out items: no other stage or replica waits for those."""
+        parallel = self.config.parallel
+        for name, encoder in self.config.model.encoders.items():
+            split = name in parallel.encoders and parallel.encoders[name].pp > 1
+            if encoder.frozen and not (split or parallel.uses_fsdp):
+                yield name
 
     def build(
         self, description: ModelDescription, weights: Callable[[str], WeightSource | None], training: bool = True

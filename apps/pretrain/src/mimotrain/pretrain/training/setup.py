@@ -20,7 +20,7 @@ from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.data.inputs import flops_of, media_encoders, tokenizer_of
 from mimotrain.pretrain.data.loader import StepLoader, open_source
 from mimotrain.pretrain.records import Progress, RunError
-from mimotrain.pretrain.runtime.forward_step import StatefulForwardStep
+from mimotrain.pretrain.runtime.forward_step import StatefulForwardStep, summed_forward_step
 from mimotrain.pretrain.runtime.optimizer import Optimizer
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.pretrain.training.hook_errors import HookErrors
@@ -58,9 +58,14 @@ def set_up(
         tokenizer = tokenizer_of(config)
         encoders = media_encoders(config, tokenizer)
 
+    share = context.share(default_step=forward_step is summed_forward_step)
+
     def open_loader(source: Sources) -> StepLoader:
         return StepLoader(
-            open_source(source, config, tokenizer, encoders), context.share(), world, flops_of(config, tokenizer)
+            open_source(source, config, tokenizer, encoders),
+            share,
+            world,
+            flops_of(config, tokenizer),
         )
 
     train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None

@@ -16,14 +16,14 @@ from mimotrain.schedules import Reduction
 def throughput(run: Run, sample_ids: Sequence[int], reduction: Reduction) -> Callable[[float], dict[str, float]]:
     """Returns a function from the step's seconds to its metrics, to be called once `reduction` has run.
 
-    The FLOPs leave out recomputation, and features that came from the cache.
+    The FLOPs leave out recomputation, and features that came from the cache or from an item's earlier occurrence.
     """
     flops, index, saved = run.train_loader.flops, run.train_loader.corpus.index, 0.0
     total = sum(sample_flops(run.train_loader.corpus, flops, list(run.config.model.encoders), sample_ids))
     for name, module in run.modules.items():
-        if name != "language" and (cache := encoder_of(module).cache):
-            # Exact if the items cost the same for each placeholder, or if all or none came from the cache.
-            share = cache.take_hits() / (index.placeholders[name][list(sample_ids)].sum() or 1)
+        if name != "language" and (reused := encoder_of(module).take_reused()):
+            # Exact if the items cost the same for each placeholder, or if all or none were reused.
+            share = reused / (index.placeholders[name][list(sample_ids)].sum() or 1)
             saved += share * index.costs[name][list(sample_ids)].sum() / module.groups.tp_cp.size()
     everyone = reduction.gather([saved, _peak_bytes(run.world.device)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..modalities.media_encoder import MediaEncoder
 from ..sample import Sample, SampleSource, padding_sample
 from .decode import EncoderInputs, LazyInputs
+from .repeats import Repeat
 
 
 class ModalityInput(TypedDict):
@@ -25,6 +26,8 @@ class ModalityInput(TypedDict):
     """[N], each item's number of placeholders."""
     positions: Tensor
     """[sum(lengths)], where in the row the features go. Token ids do not tell: a placeholder may be the pad token."""
+    repeats: NotRequired[list[Repeat]]
+    """Under `Share.mark_repeats`, if any of the items has another occurrence in this rank's step: one for each."""
 
 
 class MicroBatch(TypedDict):

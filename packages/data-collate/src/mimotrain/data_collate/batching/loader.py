@@ -1,9 +1,9 @@
 """Loads one rank's share of each step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 import torch
@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..corpus import Corpus
-from ..modalities.files import ChangedFile
+from ..modalities.files import ChangedFile, MediaItem
 from ..sample import Sample, padding_sample
 from ..settings import DataError
 from .arrange import Arrangement, arrange, deal, with_ids
 from .collate import MicroBatch, collate
-from .decode import EncoderInputs, decode_items, decode_media
+from .decode import MediaDecoder, media_of
 from .fill import fill, fill_and_deal
+from .repeats import Repeat, find_repeats
 from .route import route
 from .share import Share
 from .workers import map_in_workers
@@ -40,6 +41,8 @@ class MediaRound(TypedDict):
     """int64, the sample that owns each of those items."""
     places: Tensor
     """int64, each one's place among this encoder's items in its micro-batch."""
+    repeats: NotRequired[list[Repeat]]
+    """As in a micro-batch's `modality_inputs`."""
 
 
 @dataclass
@@ -106,13 +109,22 @@ class _StandIns:
         return self._corpus.name_of(sample_id)
 
 
+@dataclass
+class _Media:
+    """One encoder's decoded items in a micro-batch or a round."""
+
+    inputs: dict[str, Tensor]
+    repeats: list[Repeat]
+    """Empty, unless they are asked for and an item has another occurrence."""
+
+
 class _Round(NamedTuple):
     """A `MediaRound` in columns, which are quick to send."""
 
     route: tuple[list[int], list[int], list[int]]
     own: tuple[list[int], list[int], list[int]]
     """The lengths, sample ids and places of this rank's items."""
-    inputs: dict[str, Tensor]
+    media: _Media
 
 
 @dataclass
@@ -120,26 +132,23 @@ class _DecodedStep:
     """One step's arrangement and decoded media, as a loader worker sends them to its rank."""
 
     sample_ids: Sequence[int]
-    micro_batches: list[tuple[list[int], EncoderInputs]]
+    micro_batches: list[tuple[list[int], dict[str, _Media]]]
     rounds: dict[str, list[_Round]]
     failed: dict[int, str]
     rows: int
 
-    def pin_memory(self) -> Self:
-        """Moves the media to page-locked memory. torch's loader calls a method of this name in a thread of its own."""
-        own = (inputs for _, by_encoder in self.micro_batches for inputs in by_encoder.values())
-        routed = (each.inputs for rounds in self.rounds.values() for each in rounds)
-        for inputs in (*own, *routed):
-            inputs.update({key: tensor.pin_memory() for key, tensor in inputs.items()})
+    def pinned(self) -> Self:
+        """Moves the media to page-locked memory."""
+        own = (media for _, by_encoder in self.micro_batches for media in by_encoder.values())
+        routed = (each.media for rounds in self.rounds.values() for each in rounds)
+        for media in (*own, *routed):
+            media.inputs = {key: tensor.pin_memory() for key, tensor in media.inputs.items()}
         return self
 
 
 @dataclass(frozen=True)
 class _StepDecoder(Dataset[_DecodedStep]):
-    """Arranges a step, and decodes this rank's media.
-
-    That is the slow part of loading. Workers do no more, because each tensor that they send holds a file descriptor.
-    """
+    """Arranges a step, and decodes this rank's media. That is the slow part of loading, and all that workers do."""
 
     corpus: Corpus
     share: Share
@@ -147,28 +156,41 @@ class _StepDecoder(Dataset[_DecodedStep]):
 
     def __getitem__(self, sample_ids: Sequence[int]) -> _DecodedStep:
         share, arrangement = self.share, self._arranged(sample_ids)
-        step = _DecodedStep(sample_ids, [], {}, {}, sum(bool(row) for rows in arrangement for row in rows))
-        if share.replica is not None:
-            for ids in arrangement[share.replica]:
-                inputs, failed = decode_media(_StandIns(self.corpus, {}), ids, share.decode.difference(share.routed))
-                step.micro_batches.append((ids, inputs))
-                step.failed.update(failed)
-        for name, encoder in share.routed.items():
-            step.rounds[name] = []
-            index = self.corpus.index
-            for items in route(arrangement, index.items[name], index.item_costs[name], encoder.replicas):
-                own = [item for item in items if item.encoder_replica == encoder.replica]
-                media = ((x.sample_id, self.corpus.sample(x.sample_id).media_for(name)[x.number]) for x in own)
-                inputs, failed = decode_items(self.corpus, media if encoder.decodes else (), [name])
-                ways = (
-                    [x.language_replica for x in items],
-                    [x.encoder_replica for x in items],
-                    [x.length for x in items],
-                )
-                columns = [x.length for x in own], [x.sample_id for x in own], [x.place for x in own]
-                step.rounds[name].append(_Round(ways, columns, inputs[name]))
-                step.failed.update(failed)
-        return step
+        decoder = MediaDecoder(self.corpus, share.media_dtype)
+        own = [] if share.replica is None else arrangement[share.replica]
+        names = share.decode.difference(share.routed)
+        items = [media_of(_StandIns(self.corpus, {}), ids, names) for ids in own]
+        micro_batches = list(zip(own, self._decoded(decoder, items, names), strict=True))
+        rounds = {name: self._rounds(decoder, arrangement, name) for name in share.routed}
+        rows = sum(bool(row) for rows in arrangement for row in rows)
+        return _DecodedStep(sample_ids, micro_batches, rounds, decoder.failed, rows)
+
+    def _rounds(self, decoder: MediaDecoder, arrangement: Arrangement, name: str) -> list[_Round]:
+        corpus, encoder = self.corpus, self.share.routed[name]
+        routes = route(arrangement, corpus.index.items[name], corpus.index.item_costs[name], encoder.replicas)
+        owned = [[x for x in items if x.encoder_replica == encoder.replica] for items in routes]
+        wanted = [
+            [(x.sample_id, corpus.sample(x.sample_id).media_for(name)[x.number]) for x in own if encoder.decodes]
+            for own in owned
+        ]
+        rounds = []
+        for items, own, media in zip(routes, owned, self._decoded(decoder, wanted, [name]), strict=True):
+            ways = [x.language_replica for x in items], [x.encoder_replica for x in items], [x.length for x in items]
+            columns = [x.length for x in own], [x.sample_id for x in own], [x.place for x in own]
+            rounds.append(_Round(ways, columns, media[name]))
+        return rounds
+
+    def _decoded(
+        self, decoder: MediaDecoder, batches: list[list[tuple[int, MediaItem]]], names: Collection[str]
+    ) -> Iterator[dict[str, _Media]]:
+        """Yields the named encoders' media for each list of (sample id, item) pairs."""
+        for items, repeats in zip(batches, find_repeats(self.corpus, batches), strict=True):
+            media = {}
+            for name, inputs in decoder.inputs(items, names, repeats).items():
+                own = [repeat for (_, item), repeat in zip(items, repeats, strict=True) if item.encoder == name]
+                marked = name in self.share.mark_repeats and any(each.earlier or each.later for each in own)
+                media[name] = _Media(inputs, own if marked else [])
+            yield media
 
     def _arranged(self, sample_ids: Sequence[int]) -> Arrangement:
         share, lengths = self.share, self.corpus.index.lengths[list(sample_ids)].tolist()
@@ -205,11 +227,11 @@ def load_steps(
     if workers:
         decoded = map_in_workers(decoder, steps, workers, pin=gpu)
     elif gpu:
-        decoded = map(_DecodedStep.pin_memory, decoded)
+        decoded = map(_DecodedStep.pinned, decoded)
     index = corpus.index
     for step in decoded:
         samples = _StandIns(corpus, step.failed)
-        batches = [collate(samples, ids, share.pad_multiple, inputs) for ids, inputs in step.micro_batches]
+        batches = [_micro_batch(samples, ids, share.pad_multiple, media) for ids, media in step.micro_batches]
         for batch in batches if gpu else ():
             _pin_rows(batch)
         lengths = index.lengths[all_ids := np.asarray(step.sample_ids, dtype=np.int64)]
@@ -225,6 +247,14 @@ def load_steps(
         )
 
 
+def _micro_batch(samples: _StandIns, ids: list[int], pad_multiple: int, media: Mapping[str, _Media]) -> MicroBatch:
+    batch = collate(samples, ids, pad_multiple, {name: each.inputs for name, each in media.items()})
+    for name, each in media.items():
+        if each.repeats:
+            batch["modality_inputs"][name]["repeats"] = each.repeats
+    return batch
+
+
 def _pin_rows(batch: MicroBatch) -> None:
     """Pins what is copied to the GPU, apart from the media. Sizes and ids stay on the host."""
     for key in ("input_ids", "position_ids", "labels", "loss_mask"):
@@ -236,4 +266,7 @@ def _pin_rows(batch: MicroBatch) -> None:
 def _media_round(routed: _Round) -> MediaRound:
     lengths, sample_ids, places = (torch.tensor(values, dtype=torch.int64) for values in routed.own)
     route = list(zip(*routed.route, strict=True))
-    return MediaRound(route=route, lengths=lengths, inputs=routed.inputs, sample_ids=sample_ids, places=places)
+    result = MediaRound(route=route, lengths=lengths, inputs=routed.media.inputs, sample_ids=sample_ids, places=places)
+    if routed.media.repeats:
+        result["repeats"] = routed.media.repeats
+    return result

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
+
 
 @dataclass(frozen=True)
 class EncoderShare:
@@ -43,6 +45,10 @@ class Share:
     """Whether a step's micro-batches must be the same for any number of replicas, which balances those less well."""
     micro_batch_tokens: int | None = None
     """Replaces `micro_batch_size`: rows are filled up to this length, before padding. A longer sample is alone."""
+    media_dtype: torch.dtype | None = None
+    """The type that floating-point media are given as they are decoded. By default, they stay as `prepare` has them."""
+    mark_repeats: frozenset[str] = frozenset()
+    """The encoders whose items come with `repeats`, so that one which occurs again in the step can be encoded once."""
 
     def __post_init__(self) -> None:
         sizes = (self.micro_batch_size, self.pad_multiple, self.count_multiple)

@@ -13,6 +13,9 @@ from ..errors import ModelError
 from .feature_cache import FeatureCache
 from .projector import build_projector
 
+type Repeats = Sequence[tuple[int, int, int]]
+"""For each item: a number that all its occurrences in a step share, and how many of those precede and follow it."""
+
 
 class Encoder(torch.nn.Module):
     """One pipeline stage of an encoder: media items in, one row of the language model's width per placeholder out."""
@@ -27,16 +30,18 @@ class Encoder(torch.nn.Module):
         self.family, self.pg_collection = self.settings.family, groups
         self.width = description.settings.feature_width(name)
         self.cache: FeatureCache | None = None
+        self._kept: dict[int, Tensor] = {}
+        """The tower's features of the items that will occur again in this step."""
+        self._repeated = 0
         self.logical_names: dict[str, str] = {}
         """By their keys here, the logical names of the parameters that are neither split nor fused."""
 
-    def forward(self, inputs: Mapping[str, Tensor], lengths: list[int]) -> Tensor:
-        """Returns [sum(lengths), width], item by item. `inputs` may be on the host."""
-        if self.cache:
-            items = self.family.split_items(inputs, lengths)
-            rows = self.cache.features(items, lengths, self._encode, self._device, count=self.training)
-        else:
-            rows = self._encode(inputs, lengths)
+    def forward(self, inputs: Mapping[str, Tensor], lengths: list[int], repeats: Repeats = ()) -> Tensor:
+        """Returns [sum(lengths), width], item by item. `inputs` may be on the host.
+
+        With `repeats`, which only a frozen tower may get, it encodes only the first occurrence of each item.
+        """
+        rows = self._without_repeats(inputs, lengths, repeats) if repeats else self._tower_rows(inputs, lengths)
         features = self.projector(rows)
         if features.shape != (wanted := (sum(lengths), self.width)):
             raise ModelError(f"the projector of {self.settings.type} returned {tuple(features.shape)}, not {wanted}.")
@@ -54,12 +59,40 @@ class Encoder(torch.nn.Module):
         weights = [weight for key, weight in self.named_parameters() if not key.startswith("projector.")]
         self.cache = FeatureCache(folder, description, weights, self.pg_collection.tp)
 
+    def take_reused(self) -> int:
+        """Returns how many placeholders' features training has had without the tower since the last call."""
+        repeated, self._repeated = self._repeated, 0
+        return repeated + (self.cache.take_hits() if self.cache else 0)
+
     def train(self, mode: bool = True) -> "Encoder":
         super().train(mode)
         for key, part in self.named_children():
             if self.settings.projector.frozen if key == "projector" else self.settings.frozen:
                 part.eval()  # What is frozen runs without dropout.
         return self
+
+    def _tower_rows(self, inputs: Mapping[str, Tensor], lengths: list[int]) -> Tensor:
+        if not self.cache:
+            return self._encode(inputs, lengths)
+        items = self.family.split_items(inputs, lengths)
+        return self.cache.features(items, lengths, self._encode, self._device, count=self.training)
+
+    def _without_repeats(self, inputs: Mapping[str, Tensor], lengths: list[int], repeats: Repeats) -> Tensor:
+        """Returns what `_tower_rows` does. Features are kept from an item's first occurrence until its last."""
+        first = [place for place, (_, earlier, _) in enumerate(repeats) if not earlier]
+        sizes = [lengths[place] for place in first]
+        if first and len(first) < len(lengths):
+            items = self.family.split_items(inputs, lengths)
+            inputs = {key: torch.cat([items[place][key] for place in first]) for key in inputs}
+        encoded = iter(self._tower_rows(inputs, sizes).split(sizes) if first else ())
+        parts = []
+        for item, earlier, later in repeats:
+            parts.append(self._kept.pop(item) if earlier else next(encoded))
+            if later:  # A view would keep the other items' features too.
+                self._kept[item] = parts[-1] if earlier else parts[-1].clone()
+        if self.training:
+            self._repeated += sum(lengths) - sum(sizes)
+        return torch.cat(parts)
 
     def _add_unsplit_projector(self) -> None:
         self.projector = build_projector(self.settings, self.width // (1 + self.family.deepstack_levels))

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..description import ModelDescription, layers_by_stage
 from ..families.base.media import units_per_item
 from ..layers.norms import Norm
-from .encoder import Encoder
+from .encoder import Encoder, Repeats
 from .specs import LINEARS, BuildOptions, attention_parts, layer_spec, mlp_parts, transformer_config
 
 
@@ -74,9 +74,9 @@ class MegatronEncoder(Encoder):
         """Returns the inputs of one item of zeros, for a replica that has no items but must run."""
         return {key: torch.zeros(1, *shape) for key, shape in self.stem.blank_shapes.items()}
 
-    def forward(self, inputs: Any, lengths: list[int]) -> Tensor:
+    def forward(self, inputs: Any, lengths: list[int], repeats: Repeats = ()) -> Tensor:
         """After the first stage, `inputs` are hidden states. So is the result before the last."""
-        return super().forward(inputs, lengths) if self.post_process else self._blocks(inputs)
+        return super().forward(inputs, lengths, repeats) if self.post_process else self._blocks(inputs)
 
     def split_items(self, inputs: Any, lengths: list[int]) -> Sequence[Any]:
         if not isinstance(inputs, Tensor):

@@ -44,7 +44,7 @@ class BitwiseStep:
         places = media["places"].tolist() if "places" in media else range(len(lengths))
         items = cast(SplittableEncoderChunk, module.unwrapped[0]).split_items(inputs, lengths)
         outputs = []
-        for item, length, sample_id, place in zip(items, lengths, sample_ids, places, strict=True):
+        for number, (item, length, sample_id, place) in enumerate(zip(items, lengths, sample_ids, places, strict=True)):
             self.seed(name, sample_id, place)
             if isinstance(item, Tensor):
                 inner = _aligned(item.detach()).requires_grad_(item.requires_grad)
@@ -52,7 +52,11 @@ class BitwiseStep:
                 output = module.chunks[0](inner, [length])
             else:
                 outer = inner = torch.empty(0, requires_grad=True)
-                output = module.chunks[0]({key: _aligned(x) for key, x in item.items()}, [length])
+                tensors = {key: _aligned(x) for key, x in item.items()}
+                if "repeats" in media:
+                    output = module.chunks[0](tensors, [length], [media["repeats"][number]])
+                else:
+                    output = module.chunks[0](tensors, [length])
             outputs.append(_OwnBackward.apply(outer, (inner, output)) if output.requires_grad else output)
         return torch.cat(outputs)
 

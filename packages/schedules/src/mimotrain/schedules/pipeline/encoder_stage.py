@@ -30,13 +30,16 @@ class EncoderStage(torch.nn.Module):
     def forward(self, media: Mapping[str, Any]) -> Tensor:
         """Returns the items' features, [sum(lengths), width], or, before the last stage, hidden states.
 
-        `media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host.
+        `media` has the items' `lengths` and, for the first stage, their `inputs`, which stay on the host. If it has
+        `repeats`, one for each item, the encoder gets them as a third argument.
         """
         wrapped, encoder = self._module.chunks[0], cast(EncoderChunk, self._module.unwrapped[0])
         hidden, self._hidden = self._hidden, None
         if lengths := media["lengths"].tolist():
             inputs = media["inputs"] if hidden is None else hidden
-            return self.encode(inputs, media) if self.encode else wrapped(inputs, lengths)
+            if self.encode:
+                return self.encode(inputs, media)
+            return wrapped(inputs, lengths, media["repeats"]) if "repeats" in media else wrapped(inputs, lengths)
         if self._module.sharded:
             # The other replicas gather the weights, so this one runs too. None of its rows is used.
             return wrapped(encoder.blank_inputs(), [getattr(encoder, "blank_length", 1)])[:0]

@@ -1,0 +1,120 @@
+"""Carries a step from a loader worker to its rank, in one nameless file in shared memory.
+
+torch would share each tensor by itself, in the thread that feeds the queue. That takes a file descriptor for each, and
+an error there drops the step, for which the rank then waits for ever. The file is written and read, never mapped: where
+a mapping would end in SIGBUS, a write raises an error.
+"""
+
+import errno
+import io
+import os
+import pickle
+import resource
+import shutil
+import tempfile
+from dataclasses import dataclass
+from multiprocessing.resource_sharer import DupFd
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..settings import DataError
+
+SHARED_MEMORY = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
+_ALIGNMENT = 64
+"""That of torch's own allocations, so that kernels treat a tensor as they would without workers."""
+
+type _Place = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]
+"""A tensor's first byte, type, shape and strides."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A handle on a pickled value, followed by its tensors. It is small enough to cross a pipe in one write."""
+
+    file: DupFd
+    pickle_bytes: int
+    tensor_bytes: int
+
+    @classmethod
+    def of(cls, value: object) -> Self:
+        """Writes `value` to shared memory, or raises DataError."""
+        packer = _Packer(pickled := io.BytesIO())
+        packer.dump(value)
+        try:
+            with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
+                file.write(pickled.getvalue())
+                for start, content in packer.contents:
+                    file.seek(pickled.tell() + start)
+                    file.write(content.numpy().data)
+                file.flush()
+                return cls(DupFd(file.fileno()), pickled.tell(), packer.size)
+        except OSError as error:
+            size = _megabytes(pickled.tell() + packer.size)
+            raise limit_error(f"a loader worker cannot hand over a step of {size}", error) from None
+
+    def open(self, pin: bool) -> object:
+        """Returns the value, with its tensors in one buffer, and frees the shared memory. Call it once."""
+        with open(self.file.detach(), "rb") as file:
+            buffer = torch.empty(self.tensor_bytes, dtype=torch.uint8, pin_memory=pin)
+            file.seek(0)
+            pickled = file.read(self.pickle_bytes)
+            file.readinto(buffer.numpy().data)
+        return _Unpacker(pickled, buffer).load()
+
+    def pin_memory(self) -> object:
+        """Opens it into page-locked memory. torch's loader calls a method of this name in a thread of its own."""
+        try:
+            return self.open(pin=True)
+        except (OSError, EOFError) as error:  # Raised here, it would get a traceback into its message.
+            return error
+
+
+def limit_error(what: str, error: OSError) -> DataError:
+    """Returns the error for a limit that the workers have met, which names the way out."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        way_out = f"`ulimit -n` allows {files:,} open files. Raise it"
+    elif error.errno == errno.EFBIG:
+        way_out = "It goes through a file in shared memory, whose size `ulimit -f` limits. Raise that"
+    else:
+        total, _, free = map(_megabytes, shutil.disk_usage(SHARED_MEMORY))
+        way_out = (
+            f"Shared memory, {SHARED_MEMORY}, has {free} free of {total}, and each rank keeps a step there for each "
+            "worker. Enlarge it (Docker's --shm-size)"
+        )
+    return DataError(f"{what}: {error.strerror}.\n{way_out}, or lower data.num_workers. With 0, there are no workers.")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+class _Packer(pickle.Pickler):
+    """Pickles each tensor as its place in a buffer, and collects the bytes that go there."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.contents: list[tuple[int, Tensor]] = []
+        self.size = 0
+
+    def persistent_id(self, value: object) -> _Place | None:
+        if not isinstance(value, Tensor):
+            return None
+        # The whole storage keeps the strides, by which a convolution chooses its kernel.
+        content = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage())
+        start = self.size
+        self.contents.append((start, content))
+        self.size += len(content) + -len(content) % _ALIGNMENT
+        return start + int(value.storage_offset()) * value.itemsize, value.dtype, tuple(value.shape), value.stride()
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, buffer: Tensor) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._buffer = buffer
+
+    def persistent_load(self, place: _Place) -> Tensor:
+        start, dtype, shape, strides = place
+        return torch.empty(0, dtype=dtype).set_(self._buffer.untyped_storage(), start // dtype.itemsize, shape, strides)
