@@ -2,6 +2,7 @@
 
 import io
 import json
+import multiprocessing
 import os
 import tarfile
 
@@ -153,6 +154,18 @@ def test_64_encoder_replicas_get_the_same_load_from_1_to_17_tiles(tmp_path):
 def test_the_layout_s_frames_are_decoded_from_any_container(tmp_path, name, codec):
     write_video(tmp_path / name, codec)
     assert frame_numbers(corpus_of(tmp_path, [asked("<video>", video=name)])) == [*range(0, 50, 7)]
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_worker_decodes_videos_after_the_process_that_forked_it_has(tmp_path):
+    write_video(tmp_path / "clip.mp4")
+    corpus = corpus_of(tmp_path, [asked("<video>", video="clip.mp4")])
+    seen(corpus)
+    worker = multiprocessing.get_context("fork").Process(target=seen, args=[corpus])
+    worker.start()
+    worker.join(20)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_a_video_is_read_in_every_spelling(tmp_path):

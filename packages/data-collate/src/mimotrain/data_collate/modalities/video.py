@@ -157,6 +157,10 @@ def _stated_seconds(file: Any, stream: Any) -> float:
 
 def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> dict[int, Image.Image]:
     """Decodes each wanted frame from the keyframe before it, or from the last wanted frame if that is nearer."""
+    from av.video.reformatter import VideoReformatter
+
+    # The one that PyAV keeps for `to_image` has threads, which a forked loader worker would wait on for ever.
+    reformatter = VideoReformatter()
     with _open(video) as (file, stream):
         timeline = _timeline(video, file, stream)
         if len(timeline.frames) != size.frames:
@@ -172,7 +176,8 @@ def _read_frames(video: MediaFile, size: MediaSize, numbers: Sequence[int]) -> d
             reached, frame = next((pair for pair in decoded if pair[0] >= stamp), (0, None))
             if frame is None or frame.is_corrupt:
                 raise DataError(f"frame {number + 1} of {size.frames} is damaged.")
-            images[number] = frame.to_image().rotate(90 * _quarter_turns(stream), expand=True)
+            rgb = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            images[number] = Image.fromarray(rgb).rotate(90 * _quarter_turns(stream), expand=True)
     return images
 
 
