@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
         _announce(argv)
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would draw over ours, from every rank.
     # Not at the top, because even these take most of a second, and the first line should not wait for them.
     from mimotrain.pretrain.commands import COMMANDS
     from mimotrain.pretrain.failures import report

@@ -1,6 +1,7 @@
 """Runs the steps of `performance.profile_steps` under torch.profiler, and writes what it finds."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +59,8 @@ def profiled_if_due(run: Run, step: Callable[[], StepRecord]) -> StepRecord:
     cuda, activities = run.world.device.type == "cuda", [ProfilerActivity.CPU]
     if cuda:
         activities.append(ProfilerActivity.CUDA)
+    else:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it would report, as an error, that it finds no GPU.
     with profile(activities=activities, acc_events=True) as profiler:  # Without acc_events, torch warns about cycles.
         record = step()
 
