@@ -41,7 +41,7 @@ def _mute_leak_report() -> None:
 
     @atexit.register
     def mute() -> None:
-        if "triton" in sys.modules and sys.stderr and sys.stderr is sys.__stderr__:
-            sys.stderr.flush()
+        if "triton" in sys.modules and sys.__stderr__ and sys.stderr is sys.__stderr__:
+            sys.__stderr__.flush()
             sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -38,7 +38,7 @@ def _reporting_bar(what: str, report: Report) -> type:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+            super().__init__(*args, **options | {"disable": True})
             self._megabytes = (options.get("total") or 0) // 10**6
 
         def update(self, n: float | None = 1) -> None:
