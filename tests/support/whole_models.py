@@ -60,6 +60,7 @@ _QWEN_TEMPLATE = (
 
 def store_qwen(folder, kind):
     """Saves one of Qwen's whole models, with patches of 4 pixels, and its processor. Returns the model."""
+    torch.manual_seed(1)  # Or its weights, and so its rounding errors, would depend on the tests that ran before.
     tokenizer, old = load_tokenizer("bytes"), kind == "qwen2_5_vl"
     # For Qwen3.5, `AutoTokenizer` would add the last one itself.
     tokenizer.add_tokens([*QWEN_TOKENS, "<|endoftext|>"], special_tokens=True)
