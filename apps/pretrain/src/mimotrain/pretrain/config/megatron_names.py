@@ -35,7 +35,7 @@ RENAMED = {
     "use_torch_fsdp2": "parallel.data_parallel=torch_fsdp2",
     "use_megatron_fsdp": "parallel.data_parallel=megatron_fsdp",
     "recompute_activations": "parallel.recompute_granularity=selective",
-    "recompute_method": "parallel.recompute_num_layers for block. For uniform, leave that key out",
+    "recompute_method": "parallel.recompute_num_layers, for block. For uniform, leave that key out",
     "deterministic_mode": "numerics=bitwise",
     "bf16": "precision=bf16",
     "fp16": "precision=bf16, as there is no fp16",
