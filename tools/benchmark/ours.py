@@ -11,9 +11,6 @@ from .profile import Profile
 from .timing import Timing
 from .workload import LORA_RANK, LR, Workload
 
-_CPU_ROWS = {"lora": 512}
-"""The tokens of a row, where the usual number would take more memory than the fastest rival does."""
-
 
 def run(workload: Workload, task: str, profile: bool = False) -> Timing:
     """Trains one task with mimotrain, and returns its timing."""
@@ -54,7 +51,7 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
         name, records, length = ("smolvlm", "smolvlm", 4096) if task == "smolvlm" else ("multimodal", "train", 2048)
         model = {"from_pretrained": str(folder / name), **frozen}
         data = {"train": str(folder / f"{records}.json"), "seq_length": length}
-    batch = {"micro_batch_tokens": 16384 if cuda else _CPU_ROWS.get(task, 1024), "global_batch_size": workload.batch}
+    batch = {"micro_batch_tokens": 16384 if cuda else 1024, "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
     return {"model": model, "data": data, "batch": batch, "performance": cache}
 

@@ -19,6 +19,16 @@ def test_attention_costs_what_the_samples_cost(lengths):
     assert sum(count * length**2 for count, length in plan.shapes) <= 2.1 * sum(length**2 for length in lengths)
 
 
+def test_padded_batches_give_each_sample_its_own_gradients():
+    lengths = [9, 3, 8, 1, 7, 4, 9]
+    plan, row = batches_of(tuple(accumulate(lengths, initial=0)), torch.device("cpu")), torch.randn(sum(lengths), 2)
+    assert len(plan.padding) == 4
+    row.requires_grad_()
+    ours = plan.join([batch.cumsum(1).sin() for batch in plan.split(row)])  # Causal, as attention is.
+    theirs = torch.cat([sample.cumsum(0).sin() for sample in row.split(lengths)])
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), row)] for y in (ours, theirs)))
+
+
 def test_the_channel_axis_of_a_thin_image_is_not_guessed():
     for kind in ("clip", "siglip"):
         sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,16 +24,32 @@ class Batches:
     """The row's token in each slot of the batches. None when they are views of the row."""
     scatter: Tensor | None = None
     """The slot of each of the row's tokens."""
+    padding: Tensor | None = None
+    """The slots that no token has."""
 
     def split(self, row: Tensor) -> list[Tensor]:
-        slots = row if self.gather is None else row.index_select(0, self.gather)
+        slots = row if self.gather is None else _Reorder.apply(row, self.gather, self.scatter, None)
         parts = slots.split([count * length for count, length in self.shapes]) if len(self.shapes) > 1 else [slots]
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def join(self, batches: list[Tensor]) -> Tensor:
+    def join(self, batches: list[Tensor]) -> Any:
         parts = [batch.flatten(0, 1) for batch in batches]
         slots = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return slots if self.scatter is None else slots.index_select(0, self.scatter)
+        return slots if self.scatter is None else _Reorder.apply(slots, self.scatter, self.gather, self.padding)
+
+
+class _Reorder(torch.autograd.Function):
+    """Selects rows in both passes, as padding has no gradient. `index_select` would go back by a slow scattered sum."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, back: Tensor, padding: Tensor | None) -> Tensor:
+        ctx.back, ctx.padding = back, padding
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.index_select(0, ctx.back)
+        return grad if ctx.padding is None else grad.index_fill_(0, ctx.padding, 0), None, None, None
 
 
 @functools.lru_cache(maxsize=64)  # Every layer asks for the same row.
@@ -45,15 +62,18 @@ def batches_of(bounds: tuple[int, ...], device: torch.device, causal: bool = Tru
 
     shapes: list[tuple[int, int]] = []
     gather: list[int] = []
+    padding: list[int] = []
     scatter = [0] * bounds[-1]
     fill = _FILL if causal else 1
     for start, length in sorted(samples, key=lambda sample: -sample[1]):
         count, longest = shapes.pop() if shapes and length >= fill * shapes[-1][1] else (0, length)
         shapes.append((count + 1, longest))
         scatter[start : start + length] = range(len(gather), len(gather) + length)
+        padding += range(len(gather) + length, len(gather) + longest)
         # Padding follows the sample, where causal attention never looks, so any token will do.
         gather += [*range(start, start + length), *[start] * (longest - length)]
-    return Batches(shapes, *(torch.tensor(index).to(device, non_blocking=True) for index in (gather, scatter)))
+    indices = (torch.tensor(index, dtype=torch.long) for index in (gather, scatter, padding))
+    return Batches(shapes, *(index.to(device, non_blocking=True) for index in indices))
 
 
 @functools.lru_cache(maxsize=64)
