@@ -2,13 +2,26 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from harness import long
+from PIL import Image
 
 from mimotrain import pgroups
-from mimotrain.mimo_models import BuildOptions, Kernels, ModelDescription, ModelSettings, build_module, language_memory
+from mimotrain.data_collate import MediaSize
+from mimotrain.mimo_models import (
+    BuildOptions,
+    Kernels,
+    ModelDescription,
+    ModelSettings,
+    Preprocessor,
+    build_module,
+    encoder_memory,
+    language_memory,
+)
+from mimotrain.mimo_models.families.base.encoder import EncoderFamily
 from mimotrain.mimo_models.families.base.language import LanguageFamily
 from mimotrain.pgroups.testing import run_ranks
 
@@ -97,3 +110,52 @@ def test_split_layers(axis):
 def test_other_kernels(mode):
     cases = [("llama", {}), ("qwen3_moe", {})]
     assert_close_and_safe(*run_ranks(partial(language_ratios, **{mode: True}), 1, cases, {}, timeout=300))
+
+
+def encoder_ratio(kind, groups, compiled):
+    """Estimated over saved bytes, for what two more blocks add for one item of 64 positions."""
+    keys, item, size = {"image_size": 128}, Image.new("RGB", (128, 128)), MediaSize(128, 128)
+    if kind == "whisper":
+        keys, item, size = {"max_source_positions": 64}, np.zeros(16_000, np.float32), MediaSize(samples=16_000)
+    elif kind in ("idefics3", "smolvlm"):
+        keys |= {"processor": {"do_image_splitting": False}}
+    elif kind.startswith("qwen"):
+        keys = {"patch_size": 16, "processor": {"min_pixels": 1024}}
+        keys |= {"options": {"deepstack_visual_indexes": [0]}} if kind == "qwen3_vl" else {}
+    keys |= {"type": kind, "hidden_size": 128, "num_attention_heads": 4, "ffn_hidden_size": 512}
+    options, found = BuildOptions(torch.bfloat16, kernels=Kernels(compile=compiled)), []
+    for layers in (2, 4):
+        settings = ModelSettings(language=SIZES | {"num_layers": 1}, encoders={"own": keys | {"num_layers": layers}})
+        description, own = ModelDescription.of(settings, tokenizer_size=9, seq_length=LENGTH), settings.encoders["own"]
+        [encoder] = build_module(description, "own", groups, device=torch.device("cpu"), options=options)
+        media = Preprocessor(own)
+        inputs, lengths = media.prepare_units(item), [media.layout(size).count]
+        estimate = encoder_memory(
+            description,
+            "own",
+            tp=groups.tp.size(),
+            replicas=1,
+            items_at_once=1,
+            micro_batches_in_flight=1,
+            recompute=False,
+            value_bytes=2,
+        )
+        positions = 64 + (kind in ("clip", "dinov2"))
+        saved = saved_bytes(encoder, partial(encoder, inputs, lengths))
+        found.append((estimate.activations / own.positions, saved / positions))
+    return (found[1][0] - found[0][0]) / (found[1][1] - found[0][1])
+
+
+def encoder_ratios(kinds, compiled=False):
+    torch.compile, ranks = partial(torch.compile, backend="aot_eager"), range(pgroups.start().size)
+    groups = pgroups.create_groups(pgroups.start(), pgroups.Grid(ranks, tp=len(ranks)))
+    pgroups.seed_rngs(groups, 0)
+    return {kind: encoder_ratio(kind, groups, compiled) for kind in kinds}
+
+
+def test_every_encoder_family():
+    assert_close_and_safe(*run_ranks(encoder_ratios, 1, [kind for kind in EncoderFamily.registry if ":" not in kind]))
+
+
+def test_tensor_parallelism_splits_only_encoders_on_megatron_core():
+    assert_close_and_safe(run_ranks(encoder_ratios, 2, ["siglip", "clip", "smolvlm"])[0])

@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple
 
 from ..description import ModelDescription
-from ..families.base.settings import TransformerSettings
 from ..layers.limits import LOGITS_AT_ONCE
 from .activations import SavedValues
 from .parameters import ParameterCount, encoder_parameters, language_parameters
@@ -81,19 +80,12 @@ def encoder_memory(
     """Returns what a rank needs for an encoder that lies whole on one stage."""
     settings = description.settings.encoders[name]
     layers = 1 if settings.frozen else settings.used_layers * micro_batches_in_flight
-    # Without sequence parallelism, tp splits only about half of a block's activations.
-    per_token = _saved_values(settings, layers, recompute) * (1 + 1 / tp) / 2
+    block = settings.family.saved_values(tp)
+    per_token = layers * 2 * settings.hidden_size + block if recompute else layers * block
     features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
     count = encoder_parameters(description, name, tp)
     return _with_state(count, replicas, 1, value_bytes, activations, wrapper, 2 * sum(count) / settings.used_layers)
-
-
-def _saved_values(settings: TransformerSettings, layers: float, recompute: bool) -> float:
-    """Returns the values per token that `layers` of an encoder's blocks save for the backward pass."""
-    attention = 2 * settings.head_size * (settings.num_attention_heads + settings.kv_heads)
-    block = 5 * settings.hidden_size + attention + 2 * settings.ffn_size
-    return layers * 2 * settings.hidden_size + block if recompute else layers * block
 
 
 def _with_state(

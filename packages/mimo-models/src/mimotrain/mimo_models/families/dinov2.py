@@ -99,6 +99,9 @@ class Dinov2(TransformersTower):
     def prepare(self, processor: Any, item: Any) -> "dict[str, Tensor]":
         return {"pixel_values": self.process(processor, item)["pixel_values"]}
 
+    def saved_values(self, tp: int) -> float:
+        return super().saved_values(tp) + 2 * self.settings.hidden_size  # The inputs of the two layer scales.
+
     def build_tower(self) -> Any:
         from ..layers.resized_positions import Dinov2Stem
 

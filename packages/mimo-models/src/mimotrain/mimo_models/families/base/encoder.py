@@ -245,6 +245,13 @@ class EncoderFamily(ModuleFamily[EncoderSettings]):
         per_token = 4 * width * (2 * width + settings.ffn_size + positions)
         return self.stem_flops(positions) + settings.used_layers * positions * per_token
 
+    def saved_values(self, tp: int) -> float:
+        """Returns the values per token that a block keeps for the backward pass, on one rank."""
+        width, inner = self.settings.hidden_size, self.settings.ffn_size
+        quick = (self.settings.activation or self.activation) == "quick_gelu"  # It keeps its sigmoid too.
+        # tp splits the heads and the MLP, and not the inputs and outputs of the two norms.
+        return 4 * width + (4 * width + (2 + quick) * inner) / (1 if self.replicated else tp)
+
     def projector_weights(self, width: int) -> int:
         """Returns the weights in the projector's matrices. A user's own is counted as one linear layer."""
         return width * (self.feature_size + width * (self.settings.projector.type == "mlp"))

@@ -120,6 +120,9 @@ class QwenTower(TransformersTower):
             return super().projector_weights(width)
         return self.feature_size * (super().feature_size + width)
 
+    def saved_values(self, tp: int) -> float:
+        return super().saved_values(tp) + self.settings.hidden_size  # The items' attention outputs, joined.
+
     def parameters(self, tp: int) -> tuple[float, float]:
         width, inner = self.settings.hidden_size, self.settings.ffn_size
         vectors = 7 * width + 2 * inner if self.gated else 9 * width + inner
@@ -288,6 +291,10 @@ class Qwen25VLTower(QwenTower):
     keys = frozenset({"patch_size", "options"})
     config_options = ("temporal_patch_size", "tokens_per_second", "window_size", "fullatt_block_indexes")
     gated = True
+
+    def saved_values(self, tp: int) -> float:
+        # transformers' RMSNorm keeps its input in fp32 and one more copy, and its gated MLP both of its factors.
+        return super().saved_values(tp) + 4 * self.settings.hidden_size + 2 * self.settings.ffn_size
 
     @classmethod
     def read(cls, config: Any) -> dict[str, Any]:
