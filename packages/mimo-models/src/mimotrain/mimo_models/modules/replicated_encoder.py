@@ -7,7 +7,6 @@ from typing import Any
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..description import ModelDescription
 from ..preprocessor import Preprocessor
@@ -30,6 +29,8 @@ class ReplicatedEncoder(Encoder):
         if self.settings.frozen:
             self.tower.requires_grad_(False)
         self._add_unsplit_projector()
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
         # A user's module may call its parts any number of times, so FSDP gathers it whole, and it is recomputed whole.
         own = ":" in self.settings.type
         blocks = [] if own else [part for part in self.tower.modules() if isinstance(part, GradientCheckpointingLayer)]
