@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from .base.encoder import Inputs
-from .base.media import ItemLayout, MediaSize
-from .base.transformers_tower import TransformersTower
+from ..base.encoder import Inputs
+from ..base.media import ItemLayout, MediaSize
+from ..base.transformers_tower import TransformersTower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +51,7 @@ class Siglip2(TransformersTower):
         return [self.tokens(*shape) for shape in inputs["spatial_shapes"].tolist()]
 
     def build_tower(self) -> Any:
-        from ..layers.resized_positions import Siglip2Stem
+        from .modeling import Siglip2Stem
 
         tower = super().build_tower()
         tower.embeddings = Siglip2Stem(tower.config)

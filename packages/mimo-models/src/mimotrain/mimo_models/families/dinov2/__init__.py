@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, get_args
 
-from ..huggingface.weight_map import WeightMap, weights
-from .base.encoder import Activation, Inputs
-from .base.family import require
-from .base.media import ItemLayout, MediaSize
-from .base.transformers_tower import TransformersTower
+from ...huggingface.weight_map import WeightMap, weights
+from ..base.encoder import Activation, Inputs
+from ..base.family import require
+from ..base.media import ItemLayout, MediaSize
+from ..base.transformers_tower import TransformersTower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,7 +103,7 @@ class Dinov2(TransformersTower):
         return super().saved_values(tp) + 2 * self.settings.hidden_size  # The inputs of the two layer scales.
 
     def build_tower(self) -> Any:
-        from ..layers.resized_positions import Dinov2Stem
+        from .modeling import Dinov2Stem
 
         tower = super().build_tower()
         tower.embeddings = Dinov2Stem(tower.config)
