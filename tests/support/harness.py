@@ -251,8 +251,12 @@ def reference(job, overrides="", micro_batch_size=4):
     overrides = f"{overrides} batch.micro_batch_size={micro_batch_size}"
     if not (cache := os.environ.get("MIMOTRAIN_TEST_CACHE")):
         return train(job, overrides)
-    settings = configured(job, overrides).model_dump_json(exclude={"output_dir"}).replace(str(job.parent), "")
-    files = {path.name: path.read_bytes() for path in sorted(job.parent.iterdir()) if path.is_file() and path != job}
+    config = configured(job, overrides)
+    settings = config.model_dump_json(exclude={"output_dir"}).replace(str(job.parent), "")
+    sources = (module.from_pretrained for module in (config.model.language, *config.model.encoders.values()))
+    folders = [job.parent, *(Path(source) for source in sources if source and Path(source).is_dir())]
+    paths = [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file() and path != job]
+    files = [(path.name, path.read_bytes()) for path in paths]
     stored = Path(cache, f"reference-{hashlib.sha256(repr((settings, files)).encode()).hexdigest()}")
     with FileLock(f"{stored}.lock"):
         if not stored.exists():
