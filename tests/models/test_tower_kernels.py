@@ -1,5 +1,6 @@
 """Towers and attention take the kernels that are fast and repeatable on a GPU, and give transformers' results."""
 
+import functools
 import importlib.util
 from itertools import pairwise
 from unittest.mock import patch
@@ -75,6 +76,16 @@ def test_qwen_s_tower_has_no_convolution_and_one_attention_call_in_a_block(kind,
     torch.testing.assert_close(found, expected)
     assert "convolution" not in operations
     assert calls == [GRIDS.prod(1).sum()] * TOWER["num_layers"] * ragged_kernel
+
+
+def test_the_ragged_kernel_may_be_probed_inside_a_recomputed_block(monkeypatch):
+    family, ours, theirs = towers(type="qwen3_vl")
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    monkeypatch.setattr(varlen, "varlen_attn", flash)
+    monkeypatch.setattr(core, "varlen_attention", probe := functools.cache(kernels.probed_varlen))
+    found, expected = (results(x.train(), lambda x: family.encode(x, patches(), []))[0] for x in (ours, theirs))
+    torch.testing.assert_close(found, expected)
+    assert probe.cache_info().misses == 1 and probe(torch.device("cpu"), torch.float32, 16, False)
 
 
 @pytest.mark.gpu

@@ -58,7 +58,7 @@ class Kernels:
         self, device: torch.device, dtype: torch.dtype, head_size: int, language: LanguageSettings | None = None
     ) -> str:
         layers = f"{'Transformer Engine' if self.transformer_engine else 'torch'} layers{', compiled' * self.compile}"
-        text = f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size) else 'fused'} attention"
+        text = f"{layers}; {'varlen' if varlen_attention(device, dtype, head_size, True) else 'fused'} attention"
         if not language or not any(block.linear_attention for block in language.blocks):
             return text
         sizes = language.delta_net
@@ -91,7 +91,7 @@ def cudnn_attention(allowed: bool) -> Iterator[None]:
 
 
 @functools.cache
-def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool = True) -> Any:
+def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool) -> Any:
     """Returns torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
@@ -170,5 +170,7 @@ def fla_agrees(device: torch.device, dtype: torch.dtype, key_size: int, value_si
 @torch.enable_grad()
 def _output_and_gradients(attend: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
     leaves = [x.contiguous().requires_grad_() for x in inputs]
-    output = attend(*leaves)
+    # The first call may come from a block under torch's `checkpoint`, which must not take these tensors for its own.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        output = attend(*leaves)
     return torch.cat([output.detach(), *torch.autograd.grad(output, leaves, leaves[0].detach())], dim=1).float()
