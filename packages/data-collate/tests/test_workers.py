@@ -97,6 +97,14 @@ def test_full_shared_memory_is_named(monkeypatch):
         next(steps)
 
 
+def test_a_temporary_folder_too_deep_for_a_socket_is_named(monkeypatch, tmp_path):
+    steps, deep = steps_of(1), tmp_path / ("deep" * 30)
+    deep.mkdir()
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(deep))
+    with pytest.raises(DataError, match=r"path too long.\n.*Set TMPDIR"):
+        next(steps)
+
+
 def test_a_worker_that_dies_with_a_step_ready_is_named():
     others, steps = set(multiprocessing.active_children()), steps_of(1, steps=10)
     next(steps)

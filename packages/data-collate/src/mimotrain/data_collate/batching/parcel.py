@@ -78,13 +78,19 @@ def limit_error(what: str, error: OSError) -> DataError:
         way_out = f"`ulimit -n` allows {files:,} open files. Raise it"
     elif error.errno == errno.EFBIG:
         way_out = "It goes through a file in shared memory, whose size `ulimit -f` limits. Raise that"
-    else:
+    elif error.errno in (errno.ENOSPC, errno.ENOMEM):
         total, _, free = map(_megabytes, shutil.disk_usage(SHARED_MEMORY))
         way_out = (
             f"Shared memory, {SHARED_MEMORY}, has {free} free of {total}, and each rank keeps a step there for each "
             "worker. Enlarge it (Docker's --shm-size)"
         )
-    return DataError(f"{what}: {error.strerror}.\n{way_out}, or lower data.num_workers. With 0, there are no workers.")
+    else:
+        way_out = (
+            f"It takes a file in {SHARED_MEMORY} and a socket in {tempfile.gettempdir()}. Set TMPDIR to a writable "
+            "folder with a short path"
+        )
+    cause = error.strerror or error
+    return DataError(f"{what}: {cause}.\n{way_out}, or lower data.num_workers. With 0, there are no workers.")
 
 
 def _megabytes(size: int) -> str:
