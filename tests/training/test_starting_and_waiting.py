@@ -41,6 +41,22 @@ def test_a_run_loads_no_compiler_and_no_wandb_and_searches_no_library_for_garbag
     assert result.stderr == "Python is still heard\n"
 
 
+LAST_WORDS = """
+import atexit, gc, os, sys
+from types import SimpleNamespace
+from mimotrain.pretrain.commands.libraries import lasting_objects
+
+atexit.register(lambda: os.write(2, b"NCCL has a complaint, with %d objects frozen" % gc.get_freeze_count()))
+with lasting_objects():
+    sys.modules.update(triton=SimpleNamespace(), torch=SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: 1)))
+"""
+
+
+def test_on_a_gpu_native_libraries_are_heard_to_the_end():
+    result = subprocess.run([sys.executable, "-c", LAST_WORDS], capture_output=True, text=True, check=True)
+    assert result.stderr == "NCCL has a complaint, with 0 objects frozen"
+
+
 def test_the_first_line_comes_before_any_library():
     blocked = "sys.modules.update(dict.fromkeys(['torch', 'pydantic', 'rich', 'numpy']))"
     program = f"import sys; {blocked}; from mimotrain.pretrain.cli import main; main()"

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import gc
 import os
 import sys
@@ -32,16 +31,16 @@ def lasting_objects() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-        _mute_leak_report()
+        atexit.register(_avoid_leak_report)
 
 
-@functools.cache
-def _mute_leak_report() -> None:
-    """triton's bindings list every object that outlives the interpreter, on C's stderr. Python's own stays open."""
-
-    @atexit.register
-    def mute() -> None:
-        if "triton" in sys.modules and sys.__stderr__ and sys.stderr is sys.__stderr__:
-            sys.__stderr__.flush()
-            sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+def _avoid_leak_report() -> None:
+    """At exit, triton's bindings list every object that is still alive, and frozen ones are, on C's stderr."""
+    if "triton" not in sys.modules:
+        return
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        gc.unfreeze()  # That costs seconds, but CUDA and NCCL report their own faults there as they shut down.
+    elif sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.__stderr__.flush()
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)  # Python's own stays open.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
