@@ -135,3 +135,8 @@ def test_suggestions_keep_to_tokens_and_take_replicas_that_do_not_divide_the_bat
     found = planned("--suggest", "--nproc", 7, "--sample-tokens", 700)["suggestions"]
     assert all(each["overrides"][-1].startswith("batch.micro_batch_tokens=") for each in found)
     assert any(each["layout"]["dp"] == 7 for each in found)
+
+
+def test_plan_gives_a_replica_whole_samples(job):
+    printed = call("plan", job, "--nproc", 3, "batch.micro_batch_tokens=70", "batch.global_batch_size=7")[1]
+    assert "about 3 sample(s), in rows" in printed

@@ -1,5 +1,6 @@
 """A plan as tables or as JSON."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ def _micro_batches(config: Config, plan: Plan, size: int) -> str:
     batch, replicas = config.batch, plan.schedule.data_parallel_size
     if batch.micro_batch_size:
         return f"{size / (batch.micro_batch_size * replicas):g}"
-    return f"{size / replicas:g} samples, in rows of up to {batch.micro_batch_tokens:,} tokens"
+    return f"about {math.ceil(size / replicas):,} sample(s), in rows of up to {batch.micro_batch_tokens:,} tokens"
 
 
 def _rates_table(config: Config, plan: Plan) -> Table:
