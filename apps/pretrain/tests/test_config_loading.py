@@ -93,6 +93,7 @@ def test_mistakes_in_a_file(load, text, message):
         ("model.encoders.image.projector.froze=true", "Did you mean model.encoders.image.projector.frozen?"),
         ("optimizer.lr=nan", "optimizer.lr is 'nan'"),
         ("optimizer=3", "optimizer is '3', but it should be a section"),
+        ("performance.profile_steps=3", "is '3', but it should be a list, in square brackets"),
         ("optimizer.lr", "is not an override"),
         ("output_dir=${nowhere}", "output_dir"),
         ("output_dir=${open", "output_dir"),

@@ -107,6 +107,8 @@ def _invalid(key: Key, problem: Mapping[str, Any]) -> str:
         return f"{dotted}: {cause}." if dotted else f"{cause}."
     if problem["type"] in ("model_type", "dict_type"):
         cause = "it should be a section of keys and values"
+    elif problem["type"] in ("tuple_type", "list_type"):
+        cause = "it should be a list, in square brackets"
     else:
         cause = problem["msg"].replace("Input should", "it should").partition(", unable to")[0]
     return f"{dotted} is {'empty' if value is None else repr(value)}, but {cause[0].lower()}{cause[1:]}."

@@ -88,8 +88,11 @@ def training_steps(run: Run, stopper: Stopper, saver: Saver) -> Iterator[StepRec
         saver.poll(reduction)
 
     first = run.progress.step
-    for data in steps:
+    while True:
+        # The first step waits for its media to be decoded, and for kernels to be compiled.
         with activity("Taking the first step") if run.progress.step == first else contextlib.nullcontext():
+            if (data := next(steps, None)) is None:
+                return
             record = profiled_if_due(run, functools.partial(train_step, run, data, started, add_flags))
         if not record.last and (reason := stopper.reason(run.world)):
             record = dataclasses.replace(record, last=True, stopped_by=reason)
