@@ -49,7 +49,7 @@ def train_in_chunks(config, forward_step):
         ("tp=2 sp", default_forward_step),
         ("tp=2 sp", users_step),
         ("fsdp2", default_forward_step),
-        ("mfsdp", users_step),
+        long("mfsdp", users_step),
         long("fsdp2", users_step),
         long("mfsdp", default_forward_step),
         long("cp=2", default_forward_step),

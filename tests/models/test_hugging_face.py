@@ -125,7 +125,7 @@ def assert_export_equals_eval(folder):
     [
         ("clip", "default", 4, "tp=2; image separate pp=2"),
         long("clip", "full", 2, "fsdp2"),
-        ("siglip", "full", 2, "mfsdp"),
+        long("siglip", "full", 2, "mfsdp"),
     ],
 )
 def test_a_whole_llava_is_trained_and_exported(tmp_path, vision, strategy, nproc, layout):

@@ -99,7 +99,7 @@ def test_adapters_frozen_weights_and_dropout():
     assert_close_and_safe(*run_ranks(language_ratios, 1, cases, {}))
 
 
-@pytest.mark.parametrize("axis", ["tp", "cp", long("ep")])
+@pytest.mark.parametrize("axis", ["tp", long("cp"), long("ep")])
 def test_split_layers(axis):
     cases = [("qwen3_moe", {}), ("qwen3", {"num_query_groups": 1}), ("qwen3_5_moe", {})]
     assert_close_and_safe(run_ranks(language_ratios, 2, cases[: 1 if axis == "ep" else None], {axis: 2})[0])
@@ -157,5 +157,6 @@ def test_every_encoder_family():
     assert_close_and_safe(*run_ranks(encoder_ratios, 1, [kind for kind in EncoderFamily.registry if ":" not in kind]))
 
 
+@pytest.mark.long
 def test_tensor_parallelism_splits_only_encoders_on_megatron_core():
     assert_close_and_safe(run_ranks(encoder_ratios, 2, ["siglip", "clip", "smolvlm"])[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same, configured, make_job, parallel, reference, train
+from harness import assert_same, configured, long, make_job, parallel, reference, train
 from torch.utils.flop_counter import FlopCounterMode
 from whole_models import ragged_job, store_smolvlm
 
@@ -104,7 +104,7 @@ def count_flops(config):
     return found[0]
 
 
-@pytest.mark.parametrize("frozen", ["", FROZEN, f"{FROZEN} model.language.frozen=true"])
+@pytest.mark.parametrize("frozen", ["", long(FROZEN), f"{FROZEN} model.language.frozen=true"])
 def test_logged_flops_are_what_torch_counts(tmp_path, frozen):
     job = make_job(tmp_path, clips=[1, 2])  # Without media, a frozen language model would skip its backward pass.
     # Wide, because torch counts the masked half of attention too.

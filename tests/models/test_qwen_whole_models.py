@@ -74,7 +74,7 @@ def test_the_promise_holds(job_of, kind, nproc, layout):
     assert_same(train(job_of(kind), parallel(layout), nproc), reference(job_of(kind)))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "qwen3_5", *map(long, ["qwen2_5_vl", "qwen3_vl", "qwen3_5_moe"])])
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", *map(long, ["qwen3_5", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe"])])
 def test_a_run_resumes_in_another_layout_and_exports_to_its_class(job_of, kind, tmp_path):
     job, options = job_of(kind), "model.encoders.image.video_processor.num_frames=4"
     first = train(job, f"{options} train.exit_interval=1 {parallel('; image separate')}", 2, output=tmp_path)
@@ -123,7 +123,7 @@ def test_a_model_from_scratch_exports_to_its_class(kind, tmp_path):
     assert outcome.evaluations[-1].valid_loss == pytest.approx(loss, 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", long("qwen3_vl_moe"), long("qwen3_5_moe")])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", long("qwen3_vl"), "qwen3_5", long("qwen3_vl_moe"), long("qwen3_5_moe")])
 def test_logged_flops_are_what_torch_counts(kind, tmp_path):
     config = configured(
         ragged_job(tmp_path), [*from_scratch(kind, hidden=256), "train.train_iters=1", "data.valid=null"]

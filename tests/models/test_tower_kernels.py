@@ -209,6 +209,6 @@ def test_a_frozen_smolvlm_gives_transformers_loss(smolvlm):
     assert reference(smolvlm, FROZEN).steps[0].loss == pytest.approx(losses.mean().item(), 1e-5)
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", long("mfsdp"), long("tp=2 sp full"), long("pp=2; image colocated")])
+@pytest.mark.parametrize("layout", [long("fsdp2"), long("mfsdp"), long("tp=2 sp full"), long("pp=2; image colocated")])
 def test_a_frozen_smolvlm_keeps_the_promise(smolvlm, layout):
     assert_same(train(smolvlm, f"{FROZEN} {parallel(layout)}", 2), reference(smolvlm, FROZEN))

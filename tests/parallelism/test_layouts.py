@@ -45,7 +45,7 @@ LAYOUTS = [
     ("ten steps", 4, "tp=2 pp=2 sp"),
     ("mimo", 4, "pp=2 vpp=2"),
     ("untied", 4, "tp=2 pp=2"),
-    ("text", 4, "tp=2 pp=2 sp"),
+    long("text", 4, "tp=2 pp=2 sp"),
     long("text", 4, "cp=2 pp=2 vpp=2"),
     ("moe", 2, "ep=2"),
     ("moe", 4, "ep=2 pp=2"),
@@ -60,17 +60,17 @@ LAYOUTS = [
     long("moe", 2, "fsdp2"),
     ("mimo", 2, "mfsdp ag"),
     long("mimo", 4, "tp=2 sp mfsdp full"),
-    ("moe", 4, "ep=2 mfsdp ag"),
+    long("moe", 4, "ep=2 mfsdp ag"),
     ("mimo", 1, "selective"),
     ("moe", 2, "pp=2 full"),
     ("projector", 4, "pp=2"),
     long("projector", 4, "pp=2 zero full"),
     ("frozen moe", 2, "ep=2"),
     ("projector", 2, "fsdp2"),
-    ("projector", 2, "mfsdp"),
+    long("projector", 2, "mfsdp"),
     long("frozen encoder", 2, "fsdp2"),
     long("frozen encoder", 2, "mfsdp"),
-    ("mimo", 8, "tp=2 pp=2"),
+    long("mimo", 8, "tp=2 pp=2"),
     ("mimo", 8, "tp=2 pp=2 dp_last"),
 ]
 
@@ -138,7 +138,7 @@ def test_initial_weights_and_loss_do_not_depend_on_the_split_or_the_padding(job)
     assert_same(train(job, f"{overrides} model.language.make_vocab_size_divisible_by=1"), whole)
 
 
-@pytest.mark.parametrize(("nproc", "layout"), [long(4, "tp=2 pp=2 sp"), (2, "zero"), (2, "fsdp2"), (2, "mfsdp")])
+@pytest.mark.parametrize(("nproc", "layout"), [long(4, "tp=2 pp=2 sp"), (2, "zero"), (2, "fsdp2"), long(2, "mfsdp")])
 def test_bf16_keeps_fp32_master_weights(job, nproc, layout):
     outcome = train(job, f"precision=bf16 {parallel(layout)}", nproc)
     assert [s.loss for s in outcome.steps] == pytest.approx([s.loss for s in reference(job, "").steps], rel=1e-2)

@@ -14,6 +14,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 
 
 def causal(kind, **more):
+    torch.manual_seed(0)  # Or the weights would depend on the tests that ran before.
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TEXT | more))
 
 

@@ -35,7 +35,7 @@ def saved(folder):
         ("", [(1, ""), (4, "tp=2 pp=2 sp"), (3, "zero; image separate")]),
         ("", [(2, "fsdp2"), (4, "tp=2 mfsdp"), (2, "pp=2 vpp=2; image colocated")]),
         long("", [(4, "; image separate pp=2"), (4, "zero 2_instances"), (2, "cp=2 fsdp2")]),
-        ("model.language.num_experts=4", [(4, "ep=2 pp=2 zero"), (2, "ep=2 mfsdp"), (4, "pp=2 dp_last")]),
+        long("model.language.num_experts=4", [(4, "ep=2 pp=2 zero"), (2, "ep=2 mfsdp"), (4, "pp=2 dp_last")]),
         long(
             "model.language.frozen=true model.encoders.image.frozen=true", [(4, "pp=2 zero"), (2, "mfsdp"), (2, "tp=2")]
         ),
@@ -92,7 +92,7 @@ def test_stopping_around_every_threshold_and_resuming_on_more_ranks(job, tmp_pat
     assert_same(resumed, train(job, overrides))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [long(0), 2])
 def test_the_order_continues_in_the_middle_of_an_epoch(tmp_path, workers):
     job, overrides = make_job(tmp_path, [1] * 10), "batch.global_batch_size=4 train.train_iters=7"
     stopping = f"{overrides} data.num_workers={workers} train.exit_interval=4"
