@@ -51,7 +51,8 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
         name, records, length = ("smolvlm", "smolvlm", 4096) if task == "smolvlm" else ("multimodal", "train", 2048)
         model = {"from_pretrained": str(folder / name), **frozen}
         data = {"train": str(folder / f"{records}.json"), "seq_length": length}
-    batch = {"micro_batch_tokens": 16384 if cuda else 1024, "global_batch_size": workload.batch}
+    on_cpu = 512 if task == "smolvlm" else 1024  # Longer rows would take more memory than the rival does.
+    batch = {"micro_batch_tokens": 16384 if cuda else on_cpu, "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
     return {"model": model, "data": data, "batch": batch, "performance": cache}
 
