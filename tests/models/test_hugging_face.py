@@ -141,7 +141,7 @@ def test_a_whole_llava_is_trained_and_exported(tmp_path, vision, strategy, nproc
     assert call("generate", tmp_path / "run", *options) == (0, printable(answer) + "\n")
 
 
-@pytest.mark.parametrize("model", ["model.encoders.image.pad_to_square=true", "model.language.num_experts=3"])
+@pytest.mark.parametrize("model", ["model.encoders.image.pad_to_square=true", long("model.language.num_experts=3")])
 def test_a_model_from_scratch_is_exported_without_its_padding(tmp_path, model):
     job = make_job(tmp_path)
     Image.new("RGB", (20, 5), "red").save(tmp_path / "valid-1-0.png")

@@ -96,7 +96,7 @@ def test_the_default_targets_are_peft_s_linear_layers(job, tmp_path):
     [
         (HYBRID, 4, "tp=2 sp pp=2 full zero"),
         ("model.language.lora.targets=[k_proj,down_proj]", 3, "tp=2; image separate"),
-        ("", 2, "mfsdp"),
+        long("", 2, "mfsdp"),
         long("", 2, "cp=2 fsdp2"),
         long("", 4, "tp=2 fsdp2 full"),
         long("", 4, "tp=4 sp selective"),

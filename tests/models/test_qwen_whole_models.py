@@ -64,7 +64,7 @@ def test_ids_logits_loss_and_gradients_are_transformers(job_of, kind, tmp_path):
     [
         ("qwen3_vl", 4, "tp=2 sp pp=2 full; image colocated"),
         ("qwen3_vl_moe", 3, "cp=2 ep=2; image separate"),
-        ("qwen2_5_vl", 2, "fsdp2"),
+        long("qwen2_5_vl", 2, "fsdp2"),
         long("qwen3_vl", 2, "mfsdp"),
         long("qwen3_vl", 2, "pp=2 vpp=2"),
         long("qwen3_5", 4, "tp=2 sp cp=2"),

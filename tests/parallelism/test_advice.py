@@ -67,7 +67,7 @@ def suggested(capsys, *arguments):
     return json.loads(capsys.readouterr().out)["suggestions"]
 
 
-@pytest.mark.parametrize("nproc", [8, 64, long(1024)])
+@pytest.mark.parametrize("nproc", [8, long(64), long(1024)])
 def test_suggestions_fit_and_their_overrides_give_them(capsys, nproc):
     given = ["parallel.encoders.image={placement: separate, dp: 5}", "batch.global_batch_size=1024"]
     found = suggested(

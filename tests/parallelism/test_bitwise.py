@@ -53,7 +53,7 @@ def alone(job, overrides):
     [
         ("bf16", 3, "zero"),
         ("fp32", 2, "pp=2 vpp=2 full; image colocated"),
-        ("bf16", 3, "selective; image separate pp=2"),
+        long("bf16", 3, "selective; image separate pp=2"),
         ("experts", 2, "pp=2 vpp=2"),  # Three micro-batches, and one of padding.
         long("fp32", 3, ""),
         long("fp32", 3, "zero no_overlap"),

@@ -36,7 +36,7 @@ LAYOUTS = [
     ("qwen3_5_moe", 4, "tp=2 sp cp=2 ep=2 selective"),  # A rank's one key head is shared out with one of padding.
     ("qwen3_5_moe", 2, "pp=2 vpp=2 full"),
     ("qwen3_5_moe", 2, "ep=2 zero; image colocated dp=1 tp=2"),
-    ("qwen3_5", 2, "cp=2 fsdp2"),
+    long("qwen3_5", 2, "cp=2 fsdp2"),
     ("qwen3_vl_moe", 3, "pp=2; image separate"),
     long("qwen3_5", 3, "cp=3"),
     long("qwen3_5", 4, "tp=2 fsdp2 selective"),
