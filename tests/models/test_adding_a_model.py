@@ -64,7 +64,7 @@ def define_families():
 
 
 MODELS = {
-    "starcoder2": {"norm_epsilon": 1e-3},
+    "starcoder2": {"norm_epsilon": 1e-3, "sliding_window": 5},
     "llama": {"hidden_act": "gelu_pytorch_tanh"},
     "arcee": {"hidden_act": "gelu"},
     "seed_oss": {"hidden_act": "gelu", "head_dim": 8, "mlp_bias": True, "attention_out_bias": True},

@@ -43,6 +43,10 @@ def our_logits(source):
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}, 1),
         ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0}}, 2),
         ("mistral", {"sliding_window": 64, "head_dim": 6}, 1),
+        ("mistral", {"sliding_window": 7}, 2),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}, 1),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 0}, 1),
+        ("llama", {"sliding_window": 7}, 1),  # That class never reads it.
         ("qwen2", {"tie_word_embeddings": True}, 2),
         ("qwen3", {"head_dim": 16}, 4),
     ],
@@ -95,7 +99,8 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, more, messag
     ],
 )
 def test_settings_that_the_weights_contradict_are_refused(tmp_path, overrides, message):
-    stored(causal("mistral", sliding_window=64), tmp_path / "in")
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    stored(causal("qwen3_moe", use_sliding_window=True, sliding_window=64, **experts), tmp_path / "in")
     with pytest.raises(ModelError, match=message):
         train(make_job(tmp_path, [0] * 6), f"model.language.from_pretrained={tmp_path}/in {overrides}")
 

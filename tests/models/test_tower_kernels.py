@@ -146,7 +146,7 @@ def test_keys_are_repeated_only_for_fp32_on_a_gpu(on_gpu, dtype, key_heads):
         patch.object(torch.Tensor, "is_cuda", on_gpu),
         patch.object(F, "scaled_dot_product_attention", wraps=PLAIN) as kernel,
     ):
-        found = core._attend(query, key, value, 0.0, is_causal=True)
+        found = core.attend(query, key, value, core.AttentionOptions(), is_causal=True)
     torch.testing.assert_close(found.transpose(1, 2), expected)
     assert (kernel.call_args.args[1].size(1), kernel.call_args.kwargs["enable_gqa"]) == (key_heads, key_heads == 2)
 

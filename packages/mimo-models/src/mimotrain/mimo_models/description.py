@@ -36,9 +36,10 @@ class ModelDescription:
                 f"model.language.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} tokens. "
                 "Raise it, or leave it out to use the tokenizer's size."
             )
-        if (window := settings.language.sliding_window) and seq_length > window:
+        if (window := language.sliding_window) and seq_length > window and not language.family.has_windows:
             raise ModelError(
-                f"the language model has a sliding_window of {window} tokens, which is not implemented here. "
+                f"the language model has a sliding_window of {window} tokens, which architecture "
+                f"{language.architecture} lacks{' with these experts' if language.num_experts else ''}. "
                 f"It makes no difference up to data.seq_length={window}, and that is {seq_length}."
             )
         if own_output_layer is None and language.from_pretrained and language.share_embeddings_and_output_weights:

@@ -70,6 +70,11 @@ class ModelSettings(Settings):
         )
 
     @property
+    def bidirectional_media(self) -> tuple[str, ...]:
+        """The encoders whose placeholders the language model lets see the rest of their image."""
+        return tuple(name for name, each in self.encoders.items() if each.type in self.language.family.sees_ahead_in)
+
+    @property
     def needed_tokens(self) -> tuple[str, ...]:
         """The special tokens that the tokenizer must have for the model to be one of transformers' whole classes."""
         pairs = ((whole, encoder) for whole in WholeFamily.registry.values() for encoder in self.encoders.values())

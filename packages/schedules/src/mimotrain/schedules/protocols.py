@@ -62,6 +62,8 @@ class LanguageChunk(Chunk, Protocol):
         """Returns what the loss function takes or, before the last stage, the hidden states for the next one.
 
         `media` has a pair for each encoder: positions in the row, [placeholders], and features, [placeholders, hidden].
+        If the chunk has `bidirectional_media`, which names encoders, a further argument has the positions of their
+        placeholders. It is on the host, and every stage gets it.
         """
 
 

@@ -96,9 +96,14 @@ class Answerer:
                 for (place, own), rows in zip(items.items(), self._features(name, [*items.values()]), strict=True):
                     media[place].append((own["positions"].to(device), rows))
         encoded = []
-        for (inputs, keys), own_media in zip(questions, media, strict=True):
+        bidirectional = self._session.config.model.bidirectional_media
+        for question, own_media in zip(questions, media, strict=True):
+            inputs, keys = question
             positions = inputs["position_ids"].to(device) if "position_ids" in inputs else None
-            encoded.append(Encoded(Prompt(inputs["input_ids"].to(device), own_media, positions), keys))
+            ahead = [own["positions"].tolist() for name, own in question.media.items() if name in bidirectional]
+            encoded.append(
+                Encoded(Prompt(inputs["input_ids"].to(device), own_media, positions, [*chain(*ahead)]), keys)
+            )
         return encoded
 
     def _features(self, encoder: str, samples: Sequence[ModalityInput]) -> Sequence[Tensor]:

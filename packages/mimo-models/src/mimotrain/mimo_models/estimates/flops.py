@@ -22,6 +22,8 @@ class Flops:
     """By encoder, for one placeholder."""
     tower_passes: Mapping[str, int] = field(default_factory=dict)
     """By encoder, what the cost in an item's layout, which is that of a forward pass, is multiplied by."""
+    windowed: Mapping[int, float] = field(default_factory=dict)
+    """By the size of a sliding window, the part of `per_pair` that pairs beyond it do not cost."""
 
     def encoder(self, name: str, items: Sequence[int]) -> float:
         """Returns an encoder's FLOPs for items with these numbers of placeholders."""
@@ -29,7 +31,12 @@ class Flops:
 
     def language(self, length: int, targets: int) -> float:
         """Returns the language model's FLOPs for one sample."""
-        return length * self.per_token + length * (length + 1) / 2 * self.per_pair + targets * self.per_target
+        unseen = sum((length > window) * _pairs(length - window) * flops for window, flops in self.windowed.items())
+        return length * self.per_token + _pairs(length) * self.per_pair - unseen + targets * self.per_target
+
+
+def _pairs(length: int) -> float:
+    return length * (length + 1) / 2
 
 
 def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
@@ -54,4 +61,8 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
         tower=tower,
         projector=projector,
         tower_passes=tower_passes,
+        windowed={
+            window: 3 * sum(each.pair_flops for each in sublayers if each.reach == window)
+            for window in {each.reach for each in sublayers if each.reach}
+        },
     )

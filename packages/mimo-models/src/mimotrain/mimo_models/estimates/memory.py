@@ -55,10 +55,7 @@ def language_memory(
     masks = 2 * settings.hidden_size / tp if settings.hidden_dropout else 0
     middles = settings.lora.rank * len(settings.adapted_layers) / settings.num_layers if settings.lora else 0
     slices, blocks = virtual_layout or (tp, cp)
-    in_tile = [
-        sum(sublayer.saved_values(slices, blocks, bool(virtual_layout)) for sublayer in block.sublayers)
-        for block in settings.family.blocks
-    ]
+    in_tile = [block.saved_values(slices, blocks, bool(virtual_layout)) for block in settings.family.blocks]
     saved = [values * slices / tp + masks + middles for values in in_tile]
     # Interleaving starts further chunks before the first backward pass.
     in_flight = min(micro_batches, pp - stage + ((pp - 1) / vpp if vpp > 1 else 0))

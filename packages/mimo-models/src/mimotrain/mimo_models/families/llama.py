@@ -22,6 +22,13 @@ class Llama(LanguageFamily):
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
     exports = True
 
+    @classmethod
+    def read(cls, config: PreTrainedConfig) -> dict[str, object]:
+        values = super().read(config)
+        if config.model_type == "llama":  # Some configs have a window, which that class never reads.
+            del values["sliding_window"]
+        return values
+
     @property
     def weight_map(self) -> WeightMap:
         if self.settings.num_experts and self.settings.moe_router_topk == 1:
@@ -45,6 +52,10 @@ class Llama(LanguageFamily):
 class Mistral(Llama):
     name = "mistral"
     model_types = ("mistral", "mixtral")
+
+    @property
+    def has_windows(self) -> bool:
+        return not (self.settings.num_experts and self.settings.moe_router_topk == 1)
 
     @classmethod
     def read(cls, config: PreTrainedConfig) -> dict[str, object]:

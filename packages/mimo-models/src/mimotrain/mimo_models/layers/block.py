@@ -1,12 +1,16 @@
 """megatron-core's transformer layer, with only the steps that these models take."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from .attention.spans import Runs
 from .fusion import Fusion
+from .norms import Norm
 from .tiling.tiles import Tiled, each
 
 type Branch = tuple[Tiled, Tensor | None]
@@ -23,9 +27,16 @@ class PreNormLayer(TransformerLayer):
     recomputation, over sequence- and context-parallel ranks, and to later pipeline stages.
     """
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def __init__(self, *args: object, post_norms: bool = False, **kwargs: object) -> None:
+        """With `post_norms`, each sublayer's output is normalised too, before it is added."""
         super().__init__(*args, **kwargs)
-        self.bias_add = _BiasAdd()
+        self.bias_add, config = _BiasAdd(), self.config
+        self.post_mixer_norm, self.post_mlp_norm = (
+            Norm(config, config.hidden_size, config.layernorm_epsilon)
+            if post_norms and not isinstance(sublayer, IdentityOp)
+            else None
+            for sublayer in (self.self_attention, self.mlp)
+        )
 
     def forward(
         self,
@@ -33,6 +44,7 @@ class PreNormLayer(TransformerLayer):
         attention_mask: Tensor | None,
         rotary_pos_emb: Tensor | None = None,
         padding_mask: Tensor | None = None,
+        runs: Runs = (),
         **unused: object,
     ) -> tuple[Tensor, None]:
         """`padding_mask`, on the host, marks the only tokens whose output the last block need compute.
@@ -48,14 +60,16 @@ class PreNormLayer(TransformerLayer):
             hidden, *levels = each(self._split, stream)
             if has_mixer:
                 normed = self.input_layernorm(hidden)
+                ahead = {"runs": runs} if runs else {}
                 branch = self.self_attention(
-                    normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb, rows=rows
+                    normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb, rows=rows, **ahead
                 )
                 if rows is not None:
                     hidden, *levels = each(self._split, only(rows, stream))
-                hidden = self._add(hidden, *branch)
+                hidden = self._add(hidden, *_normed(branch, self.post_mixer_norm))
             if not isinstance(self.mlp, IdentityOp):
-                hidden = self._add(hidden, *self.mlp(self.pre_mlp_layernorm(hidden)))
+                branch = self.mlp(self.pre_mlp_layernorm(hidden), attention_mask=attention_mask)
+                hidden = self._add(hidden, *_normed(branch, self.post_mlp_norm))
                 if levels:
                     hidden = each(torch.add, hidden, levels.pop(0))
             return tiling.join(each(_side_by_side, hidden, *levels) if levels else hidden), None
@@ -71,6 +85,13 @@ class PreNormLayer(TransformerLayer):
 
     def _add_with_dropout(self, residual: Tensor, branch: Tensor, bias: Tensor | None) -> Tensor:
         return residual + F.dropout(branch if bias is None else branch + bias, self.hidden_dropout)
+
+
+def _normed(branch: Branch, norm: Callable[[Tiled], Tiled] | None) -> Branch:
+    if norm is None:
+        return branch
+    output, bias = branch
+    return norm(output if bias is None else each(torch.add, output, bias)), None
 
 
 def only(rows: Tiled | None, x: Tiled) -> Tiled:

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as te
@@ -23,6 +24,8 @@ type Varlen = Callable[..., Tensor]
 
 _PROBE_LENGTH = 256
 """Long enough for torch to pick the kernel that real samples get."""
+_PROBE_WINDOW = 4
+"""Narrow enough for one token more or less to show."""
 
 
 @dataclass(frozen=True)
@@ -84,38 +87,49 @@ def cudnn_attention(allowed: bool) -> Iterator[None]:
 
 
 @functools.cache
-def varlen_attention(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool) -> Varlen | None:
+def varlen_attention(
+    device: torch.device, dtype: torch.dtype, head_size: int, causal: bool, window: int | None = None
+) -> Varlen | None:
     """Returns torch's flash attention for a whole packed row, if it runs here and gives the plain kernel's result."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    return probed_varlen(device, dtype, head_size, causal)
+    return probed_varlen(device, dtype, head_size, causal, window)
 
 
-def probed_varlen(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool = True) -> Varlen | None:
+def probed_varlen(
+    device: torch.device, dtype: torch.dtype, head_size: int, causal: bool = True, window: int | None = None
+) -> Varlen | None:
     from torch.nn.attention import varlen
 
     # Older versions take grouped queries without being told.
     grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
-    window = (-1, 0) if causal else (-1, -1)
-    kernel: Varlen = functools.partial(varlen.varlen_attn, window_size=window, **grouped)  # type: ignore[arg-type, assignment]
+
+    def kernel(tokens: int | None) -> Varlen:
+        sides = (tokens - 1 if tokens else -1, 0 if causal else -1)
+        return functools.partial(varlen.varlen_attn, window_size=sides, **grouped)  # type: ignore[arg-type, return-value]
+
+    narrow = window and _PROBE_WINDOW
     size, heads = _PROBE_LENGTH, [4, 2, 2]
     # Drawn on the host from a generator of its own, so that dropout does not notice.
     row = torch.randn(2 * size, sum(heads), head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     bounds = torch.tensor([0, size, 2 * size], dtype=torch.int32, device=device)
 
     def packed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return kernel(query, key, value, bounds, bounds, size, size)
+        return kernel(narrow)(query, key, value, bounds, bounds, size, size)
 
     def plain(*parts: Tensor) -> Tensor:
         query, key, value = (x.unflatten(0, (2, size)).transpose(1, 2) for x in parts)
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
+        mask: dict[str, Any] = {"is_causal": causal}
+        if narrow:
+            mask = {"attn_mask": torch.ones(size, size, dtype=torch.bool, device=device).tril().triu(1 - narrow)}
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True, **mask)
         return output.transpose(1, 2).flatten(0, 1)
 
     try:
         found, expected = (_output_and_gradients(attend, row.split(heads, dim=1)) for attend in (packed, plain))
     except RuntimeError:  # Old GPUs lack it, as do some head sizes.
         return None
-    return kernel if (found - expected).norm() < 0.02 * expected.norm() else None
+    return kernel(window) if (found - expected).norm() < 0.02 * expected.norm() else None
 
 
 @torch.enable_grad()

@@ -24,6 +24,8 @@ class Prompt(NamedTuple):
     media: Media = ()
     position_ids: Tensor | None = None
     """They are needed if they are not the tokens' indices. Later tokens count on from the highest."""
+    bidirectional: Sequence[int] = ()
+    """The places of the placeholders of the model's `bidirectional_media`."""
 
     @property
     def positions(self) -> Tensor:
@@ -57,7 +59,9 @@ class Generation:
         if any(own.dim() == 3 for own in positions):  # Under M-RoPE, plain text has the same position on all axes.
             positions = [own.expand(3, 1, -1) for own in positions]
         tokens = torch.cat([prompt.tokens for prompt in prompts], dim=1)
-        return self._model.last_logits(tokens, torch.cat(positions, dim=-1), torch.tensor(bounds), media)
+        ahead = [start + at for prompt, start in zip(prompts, bounds, strict=False) for at in prompt.bidirectional]
+        row = tokens, torch.cat(positions, dim=-1), torch.tensor(bounds)
+        return self._model.last_logits(*row, media, torch.tensor(ahead))
 
     def keep(self, rows: Sequence[int]) -> None:
         """Goes on with the samples at these rows of the last logits, and frees the past of the others."""

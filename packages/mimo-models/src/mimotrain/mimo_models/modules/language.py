@@ -19,8 +19,7 @@ from torch import Tensor
 
 from ..description import ModelDescription, layers_by_stage
 from ..layers.attention.context_parallel import own_part
-from ..layers.attention.rotary import mrope_axes, rotation_table
-from ..layers.block import PreNormLayer, only
+from ..layers.block import only
 from ..layers.cross_entropy import Targets
 from ..layers.linear import Embedding
 from ..layers.norms import Norm
@@ -28,22 +27,12 @@ from ..layers.output_layer import OutputLayer
 from ..layers.tiling.base import RankTiling
 from ..layers.tiling.tiles import Tiled, each
 from ..layers.token_rows import TokenRows
-from ..lazy import transformers
 from ..parameters.tensors import TensorSpec, TensorSpecs, nested
 from ..settings import LanguageSettings
 from ..sublayers.experts.modeling import Router
 from . import generation
-from .specs import BuildOptions, block_config, layer_parts, tiling_of, transformer_config
-
-
-class _HalfBlock(PreNormLayer):
-    """`HybridStack` builds all layers of a letter alike. This takes its own parts, so that blocks may differ freely."""
-
-    def __init__(self, description: ModelDescription, options: BuildOptions, layer_number: int, **more: object) -> None:
-        block = description.settings.language.family.blocks[(layer_number - 1) // 2]
-        own = {"mixer": block.mixer} if layer_number % 2 else {"mlp": block.mlp}
-        parts = layer_parts(options.kernels.linears, description.seq_length, **own)
-        super().__init__(submodules=parts, layer_number=layer_number, **more)
+from .half_block import HalfBlock, RotationTables, packed_segments
+from .specs import BuildOptions, block_config, tiling_of, transformer_config
 
 
 class LanguageModel(HybridModel):
@@ -58,7 +47,7 @@ class LanguageModel(HybridModel):
     ) -> None:
         settings = description.settings.language
         stages, stage = groups.pp.size() * options.chunks, chunk * groups.pp.size() + groups.pp.rank()
-        layer = ModuleSpec(_HalfBlock, params={"description": description, "options": options})
+        layer = ModuleSpec(HalfBlock, params={"description": description, "options": options})
         layers = HybridStackSubmodules(attention_layer=layer, mlp_layer=layer, final_norm=Norm)
         config = _config(settings, groups, options, chunk)
         super().__init__(
@@ -83,10 +72,9 @@ class LanguageModel(HybridModel):
         if self.pre_process:
             self.embedding.word_embeddings.__class__ = Embedding
             self.embedding.embedding_dropout = torch.nn.Identity()  # Dropout is for the residual branches alone.
-        # Not a buffer, so that it stays fp32 when the model is cast.
-        self.frequencies, self.rotary_scale = _frequencies(settings)
-        sections, interleaved = settings.mrope_sections, settings.family.mrope_interleaved
-        self.mrope_axes = mrope_axes(len(self.frequencies), sections, interleaved) if sections else None
+        self._rotation_tables = RotationTables(settings, config)
+        self.bidirectional_media = description.settings.bidirectional_media
+        """The encoders whose placeholders `forward` needs as `bidirectional`, on every stage."""
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
         self.summed_loss = False
@@ -146,22 +134,24 @@ class LanguageModel(HybridModel):
         labels: Tensor | None = None,
         loss_mask: Tensor | None = None,
         media: Sequence[tuple[Tensor, Tensor]] = (),
+        bidirectional: Tensor | None = None,
     ) -> Tensor:
         """Returns losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
 
         `media` holds pairs of positions in the row and the features that go there, [placeholders, hidden], with any
         deepstack levels beside them. `position_ids` is [1, T], or under M-RoPE may be [3, 1, T]. Arguments and results
         are whole rows under every layout. A stage before the last returns its share of the hidden states.
-        `loss_mask` may be on the host, which saves waiting for the device.
+        `loss_mask` may be on the host, which saves waiting for the device. `bidirectional`, on the host, has the
+        positions of the tokens that see all of their unbroken run.
         """
         self.first_choices = None
         tp, tiling = self.pg_collection.tp, self.config.tiling
         hidden: Any = self._embedded(input_ids, position_ids, media) if self.pre_process else None
-        table = self._rotation_table(position_ids)
+        table, segments = self._rotation_tables(position_ids), packed_segments(cu_seqlens, bidirectional)
         mask, weights = self._targets(loss_mask if self.post_process and labels is not None else None, input_ids.device)
         early = self.summed_loss and self._last_block_can_skip
         with tiling.saving(whole=True):  # The inputs of layers that are recomputed.
-            hidden = self.decoder(hidden, cu_seqlens.cpu(), rotary_pos_emb=table, padding_mask=mask if early else None)
+            hidden = self.decoder(hidden, segments, rotary_pos_emb=table, padding_mask=mask if early else None)
         if not self.post_process:
             return hidden
         rows = None if mask is None else tiling.rows(mask, hidden.device)
@@ -174,13 +164,19 @@ class LanguageModel(HybridModel):
 
     @torch.no_grad()
     def last_logits(
-        self, input_ids: Tensor, position_ids: Tensor, cu_seqlens: Tensor, media: Sequence[tuple[Tensor, Tensor]] = ()
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        cu_seqlens: Tensor,
+        media: Sequence[tuple[Tensor, Tensor]] = (),
+        bidirectional: Tensor | None = None,
     ) -> Tensor:
         """Returns the logits at each sample's last token, [samples, vocabulary], on a model that is not split."""
         tiling = self.config.tiling
         with tiling.in_one_block():
-            hidden, table = self._embedded(input_ids, position_ids, media), self._rotation_table(position_ids)
-            last = self.decoder(hidden, cu_seqlens, rotary_pos_emb=table)[cu_seqlens[1:] - 1]
+            hidden, table = self._embedded(input_ids, position_ids, media), self._rotation_tables(position_ids)
+            segments = packed_segments(cu_seqlens, bidirectional)
+            last = self.decoder(hidden, segments, rotary_pos_emb=table)[cu_seqlens[1:] - 1]
             return self._logits(each(torch.squeeze, self.decoder.final_norm(tiling.cut(last)), 1))
 
     generate = generation.generate
@@ -190,6 +186,8 @@ class LanguageModel(HybridModel):
         hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
         if self.input_rows:
             hidden = self.input_rows.in_embeddings(hidden, input_ids.T, self.config.numerics.weight_gradients)
+        if (scale := self.settings.family.embedding_scale) != 1:
+            hidden = hidden * torch.tensor(scale, dtype=hidden.dtype)  # It is rounded to bf16, as in transformers.
         for positions, features in media:
             width = max(hidden.size(-1), features.size(-1))
             hidden = _widened(hidden, width).index_copy(0, positions, _widened(features, width).unsqueeze(1))
@@ -199,19 +197,6 @@ class LanguageModel(HybridModel):
         if self.config.sequence_parallel:
             hidden = scatter_to_sequence_parallel_region(hidden, group=self.pg_collection.tp)
         return hidden
-
-    def _rotation_table(self, position_ids: Tensor) -> Tensor:
-        self.frequencies = self.frequencies.to(position_ids.device)
-        if position_ids.dim() == 2:
-            positions = position_ids[0]
-        elif self.mrope_axes is not None and position_ids.shape[:-1] == (3, 1):
-            self.mrope_axes = self.mrope_axes.to(position_ids.device, non_blocking=True)
-            positions = position_ids[:, 0].T.index_select(1, self.mrope_axes)
-        else:
-            takes = "[1, T]" if self.mrope_axes is None else "[1, T] or [3, 1, T]"
-            raise ValueError(f"{self.settings.architecture} takes position_ids of {takes}, not {[*position_ids.shape]}")
-        positions = own_part(positions, self.config.tiling.blocks)
-        return rotation_table(positions, self.frequencies, self.config.params_dtype, self.rotary_scale)
 
     def _targets(self, loss_mask: Tensor | None, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         """Returns a mask of this rank's targets, and under `summed_loss` their weights.
@@ -257,13 +242,6 @@ class LanguageModel(HybridModel):
 
 def _widened(rows: Tensor, width: int) -> Tensor:
     return F.pad(rows, (0, width - rows.size(-1))) if rows.size(-1) < width else rows
-
-
-def _frequencies(settings: LanguageSettings) -> tuple[Tensor, float]:
-    """Returns the rotary embedding's frequencies, and the factor on its cosines and sines."""
-    if settings.rope_scaling:
-        return transformers.ROPE_INIT_FUNCTIONS[settings.rope_scaling.rope_type](settings.family.config())
-    return 1 / settings.rotary_base ** (torch.arange(0, settings.rotary_size, 2) / settings.rotary_size), 1.0
 
 
 def _recomputation(

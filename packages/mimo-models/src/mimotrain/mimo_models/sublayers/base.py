@@ -101,6 +101,11 @@ class Sublayer[S: TransformerSettings](ABC):
         return 0
 
     @property
+    def reach(self) -> int | None:
+        """The most tokens that one attends to, if that is not its whole sample."""
+        return None
+
+    @property
     def state_flops(self) -> int:
         """The forward pass's FLOPs for each token, in products that have no weights."""
         return 0

@@ -18,6 +18,8 @@ class Block:
     """The half in which tokens meet, such as attention."""
     mlp: AnySublayer
     norm: NormKind
+    post_norms: bool = False
+    """Whether each sublayer's output is normalised too, before it is added."""
 
     @property
     def sublayers(self) -> tuple[AnySublayer, AnySublayer]:
@@ -33,6 +35,9 @@ class Block:
         """The tensors of each half, by their keys in megatron-core's layer, with logical names inside the block."""
         mixer = nested(self.mixer.tensors(), "self_attention", self.mixer.name)
         mlp = nested(self.mlp.tensors(), "mlp", self.mlp.name)
+        if self.post_norms:
+            mixer |= self.norm_tensors("post_mixer_norm", "post_attention_norm")
+            mlp |= self.norm_tensors("post_mlp_norm", "post_mlp_norm")
         return (
             self.norm_tensors("input_layernorm", "attention_norm") | mixer,
             self.norm_tensors("pre_mlp_layernorm", "mlp_norm") | mlp,
@@ -41,6 +46,11 @@ class Block:
     @property
     def tensors(self) -> TensorSpecs:
         return {**self.halves[0], **self.halves[1]}
+
+    def saved_values(self, tp: int, cp: int, tiled: bool) -> float:
+        """Returns what `Sublayer.saved_values` does, for both halves."""
+        outputs = 2 * self.mixer.settings.hidden_size / tp if self.post_norms else 0
+        return sum(sublayer.saved_values(tp, cp, tiled) for sublayer in self.sublayers) + outputs
 
     @cached_property
     def _sizes(self) -> tuple[int, int, int]:
@@ -59,6 +69,9 @@ class Block:
     def transformers_keys(self) -> dict[str, str]:
         """transformers' key for each logical parameter, both inside the block."""
         norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+        if self.post_norms:
+            norms |= {"post_attention_norm": "post_attention_layernorm", "mlp_norm": "pre_feedforward_layernorm"}
+            norms["post_mlp_norm"] = "post_feedforward_layernorm"
         keys = weights(norms, bias=self.norm == "layer")
         for sublayer in self.sublayers:
             words = {**sublayer.transformers_names, **sublayer.renames}

@@ -1,6 +1,6 @@
 """A stage of the language model, which is the model that a forward step is given, and a stage of an encoder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -38,6 +38,7 @@ class Stage(torch.nn.Module):
         self.language_model = unwrapped
         self.takes_media = bool(sources) and unwrapped.pre_process
         self._sources = sources if self.takes_media else {}
+        self._bidirectional: Sequence[str] = getattr(unwrapped, "bidirectional_media", ())
         self.before_language_model = before_language_model
 
     def set_input_tensor(self, received: list[Tensor | dict[str, Received] | None]) -> None:
@@ -59,14 +60,17 @@ class Stage(torch.nn.Module):
 
         Both are whole under every layout. A stage before the last returns hidden states for the next one.
         """
-        media = []
+        media, modality_inputs = [], modality_inputs or {}
+        if lacking := [name for name in (*self._sources, *self._bidirectional) if name not in modality_inputs]:
+            raise TypeError(f"the model has an encoder, {lacking[0]}, so it needs the micro-batch's modality_inputs")
         for name, source in self._sources.items():
-            if modality_inputs is None:
-                raise TypeError(f"the model has an encoder, {name}, so it needs the micro-batch's modality_inputs")
             if (features := source(modality_inputs[name])) is not None:
                 media.append((modality_inputs[name]["positions"].to(features.device, non_blocking=True), features))
         self.before_language_model()
-        return self.module(input_ids, position_ids, cu_seqlens, labels, loss_mask, media)
+        arguments = input_ids, position_ids, cu_seqlens, labels, loss_mask, media
+        if not self._bidirectional:
+            return self.module(*arguments)
+        return self.module(*arguments, torch.cat([modality_inputs[name]["positions"] for name in self._bidirectional]))
 
 
 class EncoderStage(torch.nn.Module):

@@ -14,7 +14,7 @@ from ...sublayers.block import Block, NormKind
 from ...sublayers.experts import Experts
 from ...sublayers.mlp import MLP
 from .family import ModuleFamily
-from .rope_scaling import RopeScaling
+from .rope_scaling import RopeScaling, Rotary
 
 if TYPE_CHECKING:
     from .language_settings import LanguageSettings
@@ -28,6 +28,10 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
     norm: ClassVar[NormKind] = "rms"
     activation: ClassVar[Literal["silu", "gelu", "gelu_pytorch_tanh"]] = "silu"
     """In the MLPs and the experts."""
+    post_norms: ClassVar[bool] = False
+    """Whether a norm follows each sublayer too."""
+    activation_key: ClassVar[str] = "hidden_act"
+    """transformers' name for `activation`."""
     epsilon_key: ClassVar[str] = "rms_norm_eps"
     """transformers' name for layernorm_epsilon."""
     rotary_percent: ClassVar[float] = 1.0
@@ -36,18 +40,52 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
     """The published models' value, in a family whose tokens have positions in time, height and width."""
     mrope_interleaved: ClassVar[bool] = False
     """Whether the three axes take turns over the frequencies, or have one section after the other."""
+    sees_ahead_in: ClassVar[tuple[str, ...]] = ()
+    """The types of encoder whose placeholders see all of their unbroken run, in both directions."""
+    sliding_window: ClassVar[int | None] = None
+    window_attn_skip_freq: ClassVar[int | None] = None
+    """The defaults of those keys. Without the second, every block has the window."""
 
     def mixer(self, block: int) -> AnySublayer:
         """Returns the first half of a block."""
-        return Attention(self.settings)
+        return Attention(self.settings, window=self.window(block))
 
     def mlp(self, block: int) -> AnySublayer:
         """Returns the second half of a block."""
         return Experts(self.settings) if self.settings.has_experts(block) else MLP(self.settings)
 
+    def rotary(self, block: int) -> Rotary:
+        """Returns the rotary embedding whose table a block's mixer gets."""
+        return Rotary(self.settings.rotary_size, self.settings.rotary_base, self.settings.rope_scaling)
+
+    @property
+    def embedding_scale(self) -> float:
+        """What the tokens' embeddings are multiplied by."""
+        return 1.0
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether its class in transformers has a sliding window. Otherwise every sample must fit in one."""
+        return "window_attn_skip_freq" in self.keys and not self.settings.num_experts
+
+    def window(self, block: int) -> int | None:
+        """Returns the tokens that a block's queries see, if not all."""
+        frequency = self.settings.window_attn_skip_freq or self.window_attn_skip_freq
+        slides = frequency[block] if isinstance(frequency, tuple) else not frequency or (block + 1) % frequency
+        return (self.settings.sliding_window or self.sliding_window) if slides and self.has_windows else None
+
+    @property
+    def window_settings(self) -> dict[str, object]:
+        """The two keys of the window, in the form that `read` gives them."""
+        if "window_attn_skip_freq" not in self.keys or not self.has_windows:
+            return {}
+        windows = [self.window(block) for block in range(self.settings.num_layers)]
+        return _window_settings(max(filter(None, windows), default=None), [*map(bool, windows)])
+
     @cached_property
     def blocks(self) -> Sequence[Block]:
-        return [Block(self.mixer(index), self.mlp(index), self.norm) for index in range(self.settings.num_layers)]
+        indices = range(self.settings.num_layers)
+        return [Block(self.mixer(index), self.mlp(index), self.norm, self.post_norms) for index in indices]
 
     @property
     def sublayers(self) -> list[AnySublayer]:
@@ -61,14 +99,17 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
 
     @classmethod
     def read(cls, config: PreTrainedConfig) -> dict[str, object]:
-        require("hidden_act", config.hidden_act, [cls.activation])
+        require(cls.activation_key, getattr(config, cls.activation_key), [cls.activation])
         for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
             require(key, bool(getattr(config, key, False)), [False])
-        rope = config.rope_parameters
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
         if "rotary_percent" not in cls.keys:
             require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
-        windowed = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
-        return {
+        slides = [kind == "sliding_attention" for kind in getattr(config, "layer_types", ["sliding_attention"])]
+        window = _window_settings(getattr(config, "sliding_window", None), slides)
+        if "window_attn_skip_freq" not in cls.keys:
+            del window["window_attn_skip_freq"]
+        return window | {
             # A model with experts in every block may have no width for a dense MLP.
             **{ours: getattr(config, theirs) for ours, theirs in SIZES.items() if hasattr(config, theirs)},
             "architecture": cls.name,
@@ -76,11 +117,17 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
             "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
             "layernorm_epsilon": getattr(config, cls.epsilon_key),
             "rotary_base": rope["rope_theta"],
-            "rope_scaling": RopeScaling.read(config),
-            "sliding_window": getattr(config, "sliding_window", None) if windowed else None,
+            "rope_scaling": RopeScaling.read(config, rope),
             "max_position_embeddings": config.max_position_embeddings,
             "vocab_size": config.vocab_size,
         }
+
+    def check(self) -> None:
+        super().check()
+        if frequency := self.settings.window_attn_skip_freq:
+            self.settings._check_length("window_attn_skip_freq", frequency)
+            if not (self.has_windows and (self.settings.sliding_window or self.sliding_window)):
+                raise ValueError("window_attn_skip_freq does nothing without sliding_window, or with experts")
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
         if name.startswith("language.layers."):
@@ -105,9 +152,13 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
         return self.config(**more)
 
     def rope_parameters(self) -> dict[str, object]:
-        settings = self.settings
-        scaling = settings.rope_scaling.model_dump(exclude_none=True) if settings.rope_scaling else {}
-        return {"rope_type": "default", "rope_theta": settings.rotary_base, **scaling}
+        return self.rotary(0).parameters()
+
+    def window_values(self) -> dict[str, object]:
+        """Returns the window's keys in a config that lists the kinds of its blocks."""
+        windows = [self.window(block) for block in range(self.settings.num_layers)]
+        kinds = ["sliding_attention" if window else "full_attention" for window in windows]
+        return {"sliding_window": self.settings.sliding_window or self.sliding_window, "layer_types": kinds}
 
     def config_values(self) -> dict[str, object]:
         settings = self.settings
@@ -116,7 +167,7 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
             **write_sizes(settings),
             "num_key_value_heads": settings.kv_heads,
             "head_dim": settings.head_size,
-            "hidden_act": self.activation,
+            self.activation_key: self.activation,
             self.epsilon_key: settings.layernorm_epsilon,
             "rope_parameters": self.rope_parameters(),
             "tie_word_embeddings": settings.share_embeddings_and_output_weights,
@@ -133,3 +184,12 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
             outside={"output.weight": "lm_head.weight"},
             unused=("*rotary_emb.inv_freq",),  # Older versions of transformers stored it.
         )
+
+
+def _window_settings(window: int | None, slides: Sequence[bool]) -> dict[str, object]:
+    """Returns the keys for blocks of which those in `slides` have the window. Equal blocks give equal keys."""
+    if not (window and any(slides)):
+        return {"sliding_window": None, "window_attn_skip_freq": None}
+    period = (*slides, False).index(False) + 1
+    regular = all(each == bool((index + 1) % period) for index, each in enumerate(slides))
+    return {"sliding_window": window, "window_attn_skip_freq": period if regular else tuple(map(int, slides))}

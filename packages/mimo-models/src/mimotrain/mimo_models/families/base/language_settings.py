@@ -12,6 +12,7 @@ from ...lazy import PreTrainedConfig
 from ...lora import LoraSettings, adapted_layers, check_targets
 from ...module_settings import merged
 from ...roles import ChangesFunction, ShapesWeights, SteersTraining, UsersChoice
+from ...sublayers.attention import AttentionSettings
 from ...sublayers.delta_net import DeltaNetSettings
 from ...sublayers.experts import ExpertSettings
 from .language import LanguageFamily
@@ -24,7 +25,7 @@ class BlockKind(NamedTuple):
     experts: bool
 
 
-class LanguageSettings(DeltaNetSettings, ExpertSettings):
+class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings):
     """The `model.language` section of a config."""
 
     architecture: ShapesWeights[Annotated[str, AfterValidator(LanguageFamily.check_name)]] = "llama"
@@ -42,8 +43,6 @@ class LanguageSettings(DeltaNetSettings, ExpertSettings):
     """The share of each head that is rotated. Default: the family's."""
     mrope_section: ChangesFunction[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None] = None
     """For M-RoPE: how many frequencies follow time, height and width. Default: the family's proportions."""
-    sliding_window: ChangesFunction[PositiveInt | None] = None
-    """A pretrained model's attention window. Attention is always full here, so data.seq_length must fit in it."""
     max_position_embeddings: SteersTraining[PositiveInt | None] = None
     """The context length that an export states, if it is more than data.seq_length."""
     vocab_size: ShapesWeights[PositiveInt | None] = None
@@ -142,7 +141,8 @@ class LanguageSettings(DeltaNetSettings, ExpertSettings):
     @property
     def derived(self) -> dict[str, object]:
         rotary_percent = self.rotary_percent or self.family.rotary_percent
-        return super().derived | {"rotary_percent": rotary_percent, "mrope_section": self.mrope_sections}
+        rotary = {"rotary_percent": rotary_percent, "mrope_section": self.mrope_sections}
+        return super().derived | rotary | self.family.window_settings
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

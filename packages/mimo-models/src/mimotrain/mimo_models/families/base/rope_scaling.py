@@ -1,11 +1,12 @@
-"""The ways to stretch a rotary embedding over a longer context."""
+"""A rotary embedding, and the ways to stretch it over a longer context."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ...errors import require
-from ...lazy import PreTrainedConfig
+from ...lazy import PreTrainedConfig, Tensor, torch, transformers
 from ...module_settings import Settings
 from ...roles import ChangesFunction
 
@@ -42,9 +43,8 @@ class RopeScaling(Settings):
         return "{" + ", ".join(f"{key}: {value}" for key, value in self if value is not None) + "}"
 
     @classmethod
-    def read(cls, config: PreTrainedConfig) -> Self | None:
-        """Returns the scaling in a transformers config, if it has any."""
-        rope = config.rope_parameters
+    def read(cls, config: PreTrainedConfig, rope: Mapping[str, Any]) -> Self | None:
+        """Returns the scaling in `rope`, the rotary parameters of a transformers config, if it has any."""
         require("rope_type", rope["rope_type"], ["default", "linear", "llama3", "yarn"])
         if rope["rope_type"] == "default":
             return None
@@ -67,3 +67,25 @@ class RopeScaling(Settings):
             if getattr(self, key) is not None:
                 raise ValueError(f"{key} does nothing for rope_type {self.rope_type}. Remove it")
         return self
+
+
+class Rotary(NamedTuple):
+    """A block's rotary embedding. A model's blocks may differ in all but the size."""
+
+    size: int
+    """The channels of a head that are rotated."""
+    base: float
+    scaling: RopeScaling | None = None
+
+    def parameters(self) -> dict[str, object]:
+        """Returns transformers' `rope_parameters`."""
+        scaling = self.scaling.model_dump(exclude_none=True) if self.scaling else {}
+        return {"rope_type": "default", "rope_theta": self.base, **scaling}
+
+    def frequencies(self) -> tuple[Tensor, float]:
+        """Returns the frequencies, and the factor on their cosines and sines."""
+        if not (scaling := self.scaling):
+            return 1 / self.base ** (torch.arange(0, self.size, 2) / self.size), 1.0
+        context = round(scaling.factor * (scaling.original_max_position_embeddings or 1))  # It only spares a warning.
+        values = {"head_dim": self.size, "rope_parameters": self.parameters(), "max_position_embeddings": context}
+        return transformers.ROPE_INIT_FUNCTIONS[scaling.rope_type](transformers.LlamaConfig(**values))

@@ -11,7 +11,17 @@ from ..base.language import LanguageFamily
 from ..base.language_settings import LanguageSettings
 
 
-class Qwen2(LanguageFamily):
+class QwenWindows(LanguageFamily):
+    """A model whose dense form may have a sliding window in any of its blocks."""
+
+    keys = frozenset({"window_attn_skip_freq"})
+
+    def config_values(self) -> dict[str, object]:
+        is_windowed = self.has_windows and self.settings.sliding_window
+        return super().config_values() | (self.window_values() | {"use_sliding_window": True} if is_windowed else {})
+
+
+class Qwen2(QwenWindows):
     """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
     name = "qwen2"
@@ -19,7 +29,7 @@ class Qwen2(LanguageFamily):
     exports = True
 
     def mixer(self, block: int) -> Attention:
-        return Attention(self.settings, qkv_bias=True)
+        return Attention(self.settings, qkv_bias=True, window=self.window(block))
 
     @classmethod
     def read(cls, config: PreTrainedConfig) -> dict[str, object]:
@@ -81,7 +91,7 @@ def expert_config(settings: LanguageSettings) -> dict[str, object]:
     }
 
 
-class Qwen3(LanguageFamily):
+class Qwen3(QwenWindows):
     """Llama with a norm on each query and key head. With experts, it exports as Qwen3-MoE."""
 
     name = "qwen3"
@@ -89,7 +99,7 @@ class Qwen3(LanguageFamily):
     exports = True
 
     def mixer(self, block: int) -> Attention:
-        return Attention(self.settings, qk_norm=True)
+        return Attention(self.settings, qk_norm=True, window=self.window(block))
 
     def config_values(self) -> dict[str, object]:
         settings = self.settings

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
 from ..kernels import cudnn_attention, varlen_attention
 from ..tiling.tiles import Tiled, each
 from .context_parallel import spans_of, whole_row
+from .masks import AttentionOptions, attend
 from .packing import batches_of, bounds_on
+from .spans import Bounds, Runs, attend_spans, lengths_of, whole_samples, with_runs
 
 if TYPE_CHECKING:
     from ..numerics import LayerConfig
@@ -22,92 +22,101 @@ if TYPE_CHECKING:
 class FusedAttention(torch.nn.Module):
     """megatron-core's `core_attention`. Keys and values may have fewer heads than the queries."""
 
-    def __init__(self, config: "LayerConfig", seq_length: int = 0, **unused: object) -> None:
+    def __init__(
+        self,
+        config: "LayerConfig",
+        seq_length: int = 0,
+        scale: float | None = None,
+        window: int | None = None,
+        **unused: object,
+    ) -> None:
         super().__init__()
-        self.dropout, self.tiling, self.seq_length = config.attention_dropout, config.tiling, seq_length
+        self.tiling, self.seq_length = config.tiling, seq_length
+        self.options = AttentionOptions(config.attention_dropout, scale, window)
 
-    def forward(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None) -> Tiled:
+    def forward(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, runs: Runs = ()) -> Tiled:
         """With `cu_seqlens`, tiles are a packed row's [tokens, heads, head size], and each of its samples is causal.
 
         Without, they are [items, tokens, heads, head size], and every token sees its whole item.
         """
-        tiling, dropout = self.tiling, self.dropout if self.training else 0.0
-        run: Callable[..., Tiled] = partial(tiling.drawing, split=True) if dropout else each
+        tiling, options = self.tiling, self.options if self.training else self.options._replace(dropout=0.0)
+        run: Callable[..., Tiled] = partial(tiling.drawing, split=True) if options.dropout else each
         if cu_seqlens is None:
-            return run(_attend, query, key, value, dropout)
+            return run(attend, query, key, value, options)
         bounds = tuple(cu_seqlens.tolist())
         if tiling.blocks.size == 1:
-            return run(self._attend_row, query, key, value, bounds, dropout)
+            return run(partial(_in_one_head_size, self._attend_row), query, key, value, options, bounds, runs)
         # Gathering the whole row's keys and values, unlike an exchange of heads, works for any head count.
-        row = whole_row(each(lambda *pair: torch.stack(pair, dim=1), key, value), tiling)
-        return run(_attend_block, query, row, bounds, dropout, tiling.block_index, tiling.blocks.size)
+        row = whole_row(each(lambda *pair: torch.cat(pair, dim=-1), key, value), tiling)
+        return run(_attend_block, query, row, options, bounds, runs, tiling.block_index, tiling.blocks.size)
 
-    def _attend_row(self, query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float) -> Tensor:
-        if {end - start for start, end in pairwise(bounds)} != {self.seq_length}:
-            return _attend_packed(query, key, value, bounds, dropout)
-        # Full samples, as in pretraining on text, have one shape for the whole run, which suits cuDNN.
-        query, key, value = (x.unflatten(0, (-1, self.seq_length)) for x in (query, key, value))
-        with cudnn_attention(True):
-            return _attend(query, key, value, dropout, is_causal=True).flatten(0, 1)
+    def _attend_row(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, bounds: Bounds, runs: Runs
+    ) -> Tensor:
+        lengths = lengths_of(bounds)
+        if options.window and max(lengths) <= options.window:
+            options = options._replace(window=None)
+        if options.window or set(lengths) != {self.seq_length}:
+            output = _attend_packed(query, key, value, bounds, options)
+        else:  # Full samples, as in pretraining on text, have one shape for the whole run, which suits cuDNN.
+            queries, keys, values = (x.unflatten(0, (-1, self.seq_length)) for x in (query, key, value))
+            with cudnn_attention(True):
+                output = attend(queries, keys, values, options, is_causal=True).flatten(0, 1)
+        return with_runs(output, query, key, value, options, bounds, runs, whole_samples(bounds)) if runs else output
 
 
-def attend_items(query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...]) -> Tensor:
+def attend_items(query: Tensor, key: Tensor, value: Tensor, bounds: Bounds) -> Tensor:
     """Takes items end to end, as [tokens, heads, head size]. Every token sees its whole item."""
-    return _attend_packed(query, key, value, bounds, dropout=0.0, causal=False)
+    return _attend_packed(query, key, value, bounds, AttentionOptions(), causal=False)
 
 
-def attend_cache(query: Tensor, key: Tensor, value: Tensor, filled: Tensor) -> Tensor:
+def attend_cache(query: Tensor, key: Tensor, value: Tensor, filled: Tensor, scale: float | None = None) -> Tensor:
     """Takes one query for each sample, [samples, heads, head size], and a cache of [samples, slots, heads, head size].
 
     `filled`, [samples, slots], tells the slots that hold a token.
     """
     # The queries that share a key head pass for a sequence, since few kernels take both groups and a mask.
     grouped = query.unflatten(1, (key.size(2), -1)).transpose(1, 2)
-    return _attend(grouped, key, value, 0.0, attn_mask=filled[:, None, None]).transpose(1, 2).flatten(1, 2)
+    output = attend(grouped, key, value, AttentionOptions(scale=scale), attn_mask=filled[:, None, None])
+    return output.transpose(1, 2).flatten(1, 2)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, **mask: Any) -> Tensor:
-    """Runs torch's attention on tensors of [batch, sequence, heads, head size]."""
-    grouped = query.size(2) != key.size(2)
-    if grouped and query.is_cuda and query.dtype == torch.float32:
-        # Flash attention takes no fp32, and the next kernel no grouped queries. The last one keeps every score.
-        key, value = (x.repeat_interleave(query.size(2) // x.size(2), dim=2) for x in (key, value))
-        grouped = False
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, enable_gqa=grouped, **mask)
-    return output.transpose(1, 2)
+def _in_one_head_size(
+    function: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *args: object
+) -> Tensor:
+    """The fused kernels need values as large as the keys. Zeros make them so, and change no result."""
+    key_size, value_size = key.size(-1), value.size(-1)
+    if key_size == value_size:
+        return function(query, key, value, options, *args)
+    if key_size > value_size:
+        value = F.pad(value, (0, key_size - value_size))
+    else:
+        query, key = (F.pad(x, (0, value_size - key_size)) for x in (query, key))
+    return function(query, key, value, options._replace(scale=options.scale or key_size**-0.5), *args)[..., :value_size]
 
 
 def _attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, bounds: tuple[int, ...], dropout: float, causal: bool = True
+    query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, options: AttentionOptions, causal: bool = True
 ) -> Tensor:
-    if not dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2), causal)):
-        on_device, longest = bounds_on(bounds, query.device), max(end - start for start, end in pairwise(bounds))
-        return varlen(query, key, value, on_device, on_device, longest, longest)
+    window = (options.window,) if options.window else ()
+    if not options.dropout and (varlen := varlen_attention(query.device, query.dtype, query.size(2), causal, *window)):
+        on_device, longest = bounds_on(bounds, query.device), max(lengths_of(bounds))
+        scale = {"scale": options.scale} if options.scale else {}
+        return varlen(query, key, value, on_device, on_device, longest, longest, **scale)
+    if window:
+        return attend_spans(query, key, value, options, bounds, (), whole_samples(bounds))
     plan = batches_of(bounds, query.device, causal)
     outputs = [
-        _attend(q, k, v, dropout, is_causal=causal)
+        attend(q, k, v, options, is_causal=causal)
         for q, k, v in zip(plan.split(query), plan.split(key), plan.split(value), strict=True)
     ]
     return plan.join(outputs)
 
 
 def _attend_block(
-    query: Tensor, row: Tensor, bounds: tuple[int, ...], dropout: float, block: int, blocks: int
+    query: Tensor, row: Tensor, options: AttentionOptions, bounds: Bounds, runs: Runs, block: int, blocks: int
 ) -> Tensor:
-    """Takes one block's queries, and the whole row's keys and values, [tokens, 2, heads, head size]."""
-    samples = row.split([end - start for start, end in pairwise(bounds)])
+    """Takes one block's queries, and the whole row's keys with their values beside them."""
+    key, value = row.split([query.size(-1), row.size(-1) - query.size(-1)], dim=-1)
     spans = list(spans_of(block, blocks, bounds))
-    outputs = []
-    for queries, (sample, start, end) in zip(query.split([end - start for _, start, end in spans]), spans, strict=True):
-        past = samples[sample][None, :end]
-        mask: dict[str, Any] = {"is_causal": True}
-        if start and query.is_cuda:
-            # It is a tensor that allocates the sizes it is made with, though nothing reads them.
-            bias = causal_lower_right(1, 1)
-            bias.seq_len_q, bias.seq_len_kv = end - start, end
-            mask = {"attn_mask": bias}
-        elif start:
-            mask = {"attn_mask": torch.ones(end - start, end, dtype=torch.bool, device=query.device).tril(start)}
-        outputs.append(_attend(queries[None], past[:, :, 0], past[:, :, 1], dropout, **mask)[0])
-    return torch.cat(outputs)
+    return _in_one_head_size(attend_spans, query, key, value, options, bounds, runs, spans)

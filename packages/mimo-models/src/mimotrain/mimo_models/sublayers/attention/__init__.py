@@ -3,10 +3,28 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from pydantic import PositiveFloat, PositiveInt
+
 from ...lazy import Linears
 from ...module_settings import TransformerSettings
 from ...parameters.tensors import TensorSpecs, column_linear, row_linear, unsplit
-from ..base import Sublayer
+from ...roles import ChangesFunction
+from ..base import LayerFrequency, Sublayer, SublayerSettings
+
+
+class AttentionSettings(SublayerSettings):
+    sliding_window: ChangesFunction[PositiveInt | None] = None
+    """The tokens that a query sees, itself included. Default: the family's, which for most is all."""
+    window_attn_skip_freq: ChangesFunction[LayerFrequency | None] = None
+    """Every Nth block has no window. Or a list, with 1 for a window and 0 for none. Default: the family's."""
+    rotary_base_local: ChangesFunction[PositiveFloat] = 10000.0
+    """Base of the rotary embedding in blocks with a window, if the family gives those their own. It is not scaled."""
+    query_pre_attn_scalar: ChangesFunction[PositiveInt | None] = None
+    """Scores are divided by the root of this. Default: the size of a head."""
+
+    @property
+    def derived(self) -> dict[str, object]:
+        return super().derived | {"query_pre_attn_scalar": self.query_pre_attn_scalar or self.head_size}
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,10 @@ class Attention(Sublayer[TransformerSettings]):
     """Whether an RMSNorm follows each query and key head."""
     output_gate: bool = False
     """Whether a sigmoid gates each head's output. In `query`, each head's rows are then followed by its gate's."""
+    window: int | None = None
+    """The tokens that a query sees, itself included."""
+    scale: float | None = None
+    """Multiplies the scores. Default: 1 / sqrt(head size)."""
 
     @property
     def _widths(self) -> tuple[int, int, int]:
@@ -52,10 +74,14 @@ class Attention(Sublayer[TransformerSettings]):
     def module(self, linears: Linears, seq_length: int) -> object:
         from .modeling import attention_spec
 
-        return attention_spec(linears, seq_length, self.causal, self.qk_norm)
+        return attention_spec(self, linears, seq_length)
 
     def megatron_config(self) -> dict[str, bool]:
         return {"add_qkv_bias": self.qkv_bias, "qk_layernorm": self.qk_norm, "attention_output_gate": self.output_gate}
+
+    @property
+    def reach(self) -> int | None:
+        return self.window
 
     @property
     def pair_flops(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -13,30 +14,37 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...layers.attention.core import FusedAttention, attend_cache
+from ...layers.attention.masks import AttentionOptions
 from ...layers.attention.rotary import SplitAndRotate
+from ...layers.attention.spans import Runs
 from ...layers.block import Branch, only
 from ...layers.fusion import Fusion
 from ...layers.norms import Norm
 from ...layers.tiling.tiles import Tiled, each, recomputed
 
+if TYPE_CHECKING:
+    from . import Attention
 
-def attention_spec(linears: MLPSubmodules, seq_length: int, causal: bool, qk_norm: bool) -> ModuleSpec:
+
+def attention_spec(attention: "Attention", linears: MLPSubmodules, seq_length: int) -> ModuleSpec:
+    qk_norm = attention.qk_norm
     submodules = SelfAttentionSubmodules(
         linear_qkv=linears.linear_fc1,
-        core_attention=partial(FusedAttention, seq_length=seq_length),
+        core_attention=partial(FusedAttention, seq_length=seq_length, scale=attention.scale, window=attention.window),
         linear_proj=linears.linear_fc2,
         q_layernorm=Norm if qk_norm else None,
         k_layernorm=Norm if qk_norm else None,
     )
-    kind = CausalAttention if causal else BidirectionalAttention
+    kind = CausalAttention if attention.causal else BidirectionalAttention
     return ModuleSpec(kind, params={"attn_mask_type": AttnMaskType.arbitrary}, submodules=submodules)
 
 
 class _Attention(SelfAttention):
-    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None) -> Tiled:
+    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, runs: Runs = ()) -> Tiled:
+        attend = partial(self.core_attention, runs=runs)
         if self.checkpoint_core_attention and self.training:
-            return recomputed(self.core_attention, query, key, value, cu_seqlens)
-        return self.core_attention(query, key, value, cu_seqlens)
+            return recomputed(attend, query, key, value, cu_seqlens)
+        return attend(query, key, value, cu_seqlens)
 
 
 class CausalAttention(_Attention):
@@ -52,24 +60,29 @@ class CausalAttention(_Attention):
         """In generation, each sample's keys and values so far, padded on the left, and which slots are not padding."""
 
     def forward(
-        self, hidden_states: Tiled, attention_mask: Tensor, rotary_pos_emb: Tensor, rows: Tiled | None = None
+        self,
+        hidden_states: Tiled,
+        attention_mask: Tensor,
+        rotary_pos_emb: Tensor,
+        rows: Tiled | None = None,
+        runs: Runs = (),
     ) -> Branch:
         """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`.
 
         With `rows`, the result is that of those tokens alone.
         """
-        tiling = self.config.tiling
+        tiling, options = self.config.tiling, self.core_attention.options
         mixed, _ = self.linear_qkv(hidden_states)
         if self._sharing > 1:
             mixed = tiling.pooled(mixed, self._sharing)
         table, norms = tiling.cut(rotary_pos_emb), self._norm_weights()
         query, key, value, *gates = each(self._heads, mixed, table, tiling.slice_index, *norms)
         if self.past:
-            output, *self.past = each(_attend_with_past, query, key, value, *self.past)
+            output, *self.past = each(_attend_with_past, query, key, value, options, *self.past)
         else:
-            output = self._attend(query, key, value, attention_mask)
+            output = self._attend(query, key, value, attention_mask, runs)
             if self.past is not None:
-                self.past = each(_first_past, key, value, attention_mask.diff().tolist())
+                self.past = each(_first_past, key, value, attention_mask.diff().tolist(), options.window)
         if gates:
             output = self.output_gate(output, *gates)
         return self.linear_proj(each(lambda heads: heads.flatten(1).unsqueeze(1), only(rows, output)))
@@ -95,16 +108,20 @@ class CausalAttention(_Attention):
         return query, key, value, *gates
 
 
-def _first_past(key: Tensor, value: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+def _first_past(key: Tensor, value: Tensor, lengths: list[int], window: int | None) -> tuple[Tensor, ...]:
     parts = key, value, key.new_ones(len(key), dtype=torch.bool)
-    return tuple(pad_sequence(list(x.split(lengths)), batch_first=True, padding_side="left") for x in parts)
+    kept = ([sample[-(window or 0) :] for sample in x.split(lengths)] for x in parts)
+    return tuple(pad_sequence(samples, batch_first=True, padding_side="left") for samples in kept)
 
 
-def _attend_with_past(query: Tensor, key: Tensor, value: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+def _attend_with_past(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *past: Tensor
+) -> tuple[Tensor, ...]:
     """Takes one more token of each sample. Returns their output, and the past with them."""
     parts = key, value, key.new_ones(len(key), dtype=torch.bool)
-    past = tuple(torch.cat([old, new.unsqueeze(1)], dim=1) for old, new in zip(past, parts, strict=True))
-    return attend_cache(query, *past), *past
+    grown = (torch.cat([old, new.unsqueeze(1)], dim=1) for old, new in zip(past, parts, strict=True))
+    keys, values, filled = (x[:, -(options.window or 0) :] for x in grown)
+    return attend_cache(query, keys, values, filled, options.scale), keys, values, filled
 
 
 class _OutputGate(Fusion):

@@ -51,14 +51,14 @@ class Router(TopKRouter):
 class MixtureOfExperts(MoELayer):
     """megatron-core's layer. Its dispatcher waits for the device once, to learn how many tokens go to which rank."""
 
-    def forward(self, hidden_states: Tiled, **kwargs: object) -> Branch:
+    def forward(self, hidden_states: Tiled, **unused: object) -> Branch:
         if isinstance(hidden_states, Tiles):
             output = through_experts(self, hidden_states)
             if self.use_shared_expert:
                 output = each(torch.add, output, self.shared_experts(hidden_states))
             return output, None
         if self.ep_group.size() > 1 or self.tp_group.size() > 1:
-            return super().forward(hidden_states, **kwargs)
+            return super().forward(hidden_states)
         # No token leaves this rank, so the counts can stay on the device.
         probs, routing_map = self.route(hidden_states)
         tokens = hidden_states.flatten(0, 1)
