@@ -24,6 +24,8 @@ MODELS = {
     "model.language.architecture=qwen3_5_moe model.language.num_experts=4 model.language.linear_attention_freq=2 "
     "model.language.moe_aux_loss_coeff=0.01 model.language.lora.rank=2",
     "4 layers": "precision=bf16 model.language.num_layers=4",
+    "windows": "precision=bf16 model.language.architecture=gemma3 model.language.sliding_window=8 "
+    "model.language.window_attn_skip_freq=2 model.encoders.image.type=gemma3",
     "delta net": "precision=bf16 model.language.architecture=qwen3_5_moe model.language.num_experts=4 "
     "model.language.linear_attention_freq=2",
 }
@@ -33,6 +35,8 @@ CASES = [
     ("experts", 1, "", 2),
     ("delta net", 1, "", 2),
     ("bitwise", 1, "", 2),
+    long("windows", 1, "", 2),
+    long("windows", 2, "cp=2 full", 2),
     long("tiled experts", 2, "tp=2 sp", 6),  # One more for each block in each layer of experts.
     long("tiled experts", 2, "cp=2 ep=2", 4),
     long("delta net", 2, "cp=2 selective", 2),

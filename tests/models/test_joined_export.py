@@ -36,6 +36,7 @@ from mimotrain.pretrain.data.loader import open_source
 
 _AUDIO = WHISPER | {"max_source_positions": 8, "init_method_std": 0.2}
 _SOME_FRAMES = {"video_processor": {"fps": 2, "num_frames": 3}}
+_WINDOWS = {"sliding_window": 5, "window_attn_skip_freq": 2}
 
 
 def _tiles(kind, folder):
@@ -96,8 +97,11 @@ CASES = {
     "llava": model(encoders=tower("siglip", **_SOME_FRAMES)),
     "llava with dinov2": model(encoders=tower("dinov2", feature_layer=-2, projector={"bias": False})),
     "idefics3": _idefics3,
+    "gemma3": model("gemma3", tower("gemma3", **_SOME_FRAMES), **_WINDOWS),
+    "images that see ahead": model("gemma3", tower("gemma3", **_SOME_FRAMES) | {"audio": _AUDIO}, **_WINDOWS),
+    "an averaging projector": model(encoders=tower("gemma3", image_size=16, projector={"pool": 2}, **_SOME_FRAMES)),
 }
-OF_TRANSFORMERS = {"llava", "llava with dinov2", "idefics3"}
+OF_TRANSFORMERS = {"llava", "llava with dinov2", "idefics3", "gemma3"}
 BY_DEFAULT = {"three encoders", "own classes", "deepstack and m-rope"}
 every_case = pytest.mark.parametrize("case", [case if case in BY_DEFAULT else long(case) for case in CASES])
 

@@ -7,7 +7,7 @@ import transformers
 from commands import call
 from harness import make_job, train
 from pretrained import LLAMA3, causal, stored
-from whole_models import store_qwen, store_smolvlm
+from whole_models import store_gemma, store_qwen, store_smolvlm
 
 SHORT = ["train.train_iters=1", "data.seq_length=256", "batch.global_batch_size=4", "batch.micro_batch_size=4"]
 _SIZES = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "init_method_std": 0.2}
@@ -67,6 +67,11 @@ CASES = {
     "qwen3_moe": model("qwen3_moe", num_experts=4, moe_ffn_hidden_size=24, moe_layer_freq=2),
     "qwen3_vl_moe alone": model("qwen3_vl_moe", num_experts=4),
     "qwen3_5_moe alone": model("qwen3_5_moe", num_experts=4, kv_channels=32, num_layers=4),
+    "mistral with a window": model("mistral", sliding_window=5),
+    "qwen3 with windows": model("qwen3", sliding_window=5, window_attn_skip_freq=[0, 1, 1]),
+    "gemma3 alone": model(
+        "gemma3", sliding_window=5, window_attn_skip_freq=2, rope_scaling=_YARN, rotary_base_local=50
+    ),
     "grown vocabulary": _grown,
     "merged lora": _with_lora,
     "llava": model(encoders=tower("siglip", feature_layer=-2)),
@@ -80,6 +85,9 @@ CASES = {
     "qwen3_vl_moe": model("qwen3_vl_moe", tower("qwen3_vl"), num_experts=4, moe_ffn_hidden_size=24),
     "qwen3_vl_moe with square experts": functools.partial(_whole, store_qwen, "qwen3_vl_moe"),
     "qwen3_5_moe": functools.partial(_whole, store_qwen, "qwen3_5_moe"),
+    "gemma3": model("gemma3", tower("gemma3"), sliding_window=5, window_attn_skip_freq=3, query_pre_attn_scalar=3),
+    "pretrained gemma3": functools.partial(_whole, store_gemma, "gemma3"),
+    "llava with gemma3": model("gemma3", tower("clip"), sliding_window=5, window_attn_skip_freq=3),
     "modules: dinov2": model(encoders=tower("dinov2", feature_layer=-2, projector={"type": "linear", "pool": 2})),
     "modules: clip and whisper": model(
         encoders=tower("clip", keep_class_token=True) | {"audio": WHISPER | {"max_source_positions": 8}}

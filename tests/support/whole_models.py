@@ -94,6 +94,46 @@ def store_qwen(folder, kind):
     return model
 
 
+GEMMA_TOKENS = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+_GEMMA_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{% if message.content is string %}{{ message.content | trim }}"
+    "{% else %}{% for part in message.content %}{% if part.type == 'image' %}<start_of_image>"
+    "{% elif part.type == 'text' %}{{ part.text | trim }}{% endif %}{% endfor %}{% endif %}<|eos|>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+GEMMA_TEXT = {
+    "num_hidden_layers": 4,
+    "head_dim": 12,
+    "query_pre_attn_scalar": 5,
+    "sliding_window": 6,
+    "sliding_window_pattern": 3,
+    "rope_theta": 300.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    "pad_token_id": None,
+}
+"""In the keys of the published configs."""
+
+
+def store_gemma(folder, kind="gemma3"):
+    """Saves a Gemma 3 whose images have more tokens than its window, and its processor. Returns the model."""
+    torch.manual_seed(1)
+    plain = load_tokenizer("bytes")
+    plain.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=GEMMA_TOKENS)
+    tokenizer.chat_template = _GEMMA_TEMPLATE
+    config = transformers.Gemma3Config(
+        text_config=TEXT | GEMMA_TEXT | {"vocab_size": len(tokenizer)},
+        vision_config=SIZES | {"hidden_size": 16, "image_size": 24, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=9,
+        **{f"{role}_index": tokenizer.convert_tokens_to_ids(token) for role, token in GEMMA_TOKENS.items()},
+    )
+    model = stored(transformers.AutoModelForImageTextToText.from_config(config), folder)
+    images = transformers.Gemma3ImageProcessor(size={"height": 24, "width": 24}, image_mean=0.4)
+    transformers.Gemma3Processor(images, tokenizer, _GEMMA_TEMPLATE, image_seq_length=9).save_pretrained(folder)
+    return model
+
+
 def write_video(path, shape, frames):
     import av
 

@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 from .description import ModelDescription
 from .errors import ModelError
 from .families.base.towers import PublishedEncoder, TowerWithProjector
+from .families.base.user_code import is_class_name
 from .families.base.whole import ExportParts, WholeFamily
 from .huggingface import saved_folder
 from .huggingface.files import NO_CLASS_FILE
@@ -130,7 +131,7 @@ class Export:
         [encoder] = self.description.settings.encoders.values()
         if whole.takes_videos or not (self.has_videos or encoder.video_processor):
             return []
-        return self._joined().add_videos(folder, parts.tile_tokens)
+        return self._joined().add_videos(folder, parts)
 
     def _parts(self, whole: type[WholeFamily]) -> ExportParts:
         [encoder] = self.description.settings.encoders.values()
@@ -186,14 +187,16 @@ class Export:
             tower = replace(self, names=[each for each in self.names if not each.startswith(f"{name}.projector.")])
             model = tower._save(family.build_exported, {name: family.weight_map}, folder)
             recorded |= settings.model_dump(include={"num_layers", "feature_layer", "keep_class_token"})
+            if not family.model_types:  # Its config is that of another family.
+                recorded["type"] = family.name
             notes = [f"{name}: load it with {type(model).__name__}."]
         media = family.load_media()
         for processor in (media.processor, media.video_processor):
             if processor and not isinstance(processor, FrameSampler):
                 processor.save_pretrained(folder)
-        if not settings.has_own_projector:
+        if not settings.tower_holds_projector:
             notes.append(self._write_projector(name, folder))
-        if settings.projector.type in ("linear", "mlp"):
+        if not (settings.tower_holds_projector or is_class_name(settings.projector.type)):
             recorded["projector"] = settings.projector.model_dump(include={"type", "pool", "bias"})
         record = RecordedEncoder.model_validate(recorded).model_dump(exclude_none=True)
         saved_folder.add_to_config(folder, out_hidden_size=width, **{CONFIG_KEY: record})

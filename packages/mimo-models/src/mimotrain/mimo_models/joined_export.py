@@ -16,8 +16,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from .families.base.towers import PublishedEncoder
+from .families.base.towers import EncoderWithProjector, PublishedEncoder
 from .families.base.user_code import is_class_name
+from .families.base.whole import ExportParts
 from .huggingface import saved_folder
 from .huggingface.carried_code import CarriedCode
 from .huggingface.module_folders import ENCODERS_KEY, JOINED, PART_FILES, RecordedClass, RecordedClasses, buffers_file
@@ -63,6 +64,7 @@ class JoinedExport:
             "text_config": text,
             "encoders": encoders,
             "mrope_axes": self._mrope_axes(),
+            "bidirectional": list(self.settings.bidirectional_media),
             ENCODERS_KEY: list(self.settings.encoders),
         }
         self.write_processor(folder)  # First, or checking its tokenizer would ask about the config's code.
@@ -87,9 +89,13 @@ class JoinedExport:
         saved_folder.write_json(folder / "processor_config.json", config)
         self.code.write(folder)
 
-    def add_videos(self, folder: Path, tile_tokens: int | None) -> list[str]:
+    def add_videos(self, folder: Path, parts: ExportParts) -> list[str]:
         """Adds a processor for videos to the export of a class of transformers' that takes only images."""
-        own = {"template_with_videos": self._template(), "tile_tokens": tile_tokens}
+        own = {
+            "template_with_videos": self._template(),
+            "tile_tokens": parts.tile_tokens,
+            "token_types": parts.token_types,
+        }
         saved_folder.add_to_processor(folder, **self._processor_config(FramesProcessor), **own)
         self.code.write(folder)
         return ["For videos, load its processor with trust_remote_code=True. transformers' own takes only images."]
@@ -137,7 +143,10 @@ class JoinedExport:
             parts = {"tower": partial(own_classes.OwnTower, network=network, pool=projector.pool)}
         if is_class_name(projector.type):
             parts["projector"] = self._own_module(name, "projector")
-        elif not encoder.has_own_projector:
+        elif isinstance(family, EncoderWithProjector) and family.uses_own_projector:
+            if own := family.standalone_projector(width):
+                parts["projector"] = own
+        else:
             sizes = {"inputs": family.feature_size, "width": width}
             parts["projector"] = partial(plain_projector, kind=projector.type, bias=projector.bias, **sizes)
         return parts

@@ -81,8 +81,9 @@ def _difference(folder: Path, contents: Contents, messages: list[Message], batch
     if media and not contents.is_joined:
         [images] = media.values()
         tensors = {"pixel_values": images["inputs"]["pixel_values"]}
-        placeholder = getattr(exported, "image_token", "<image>")  # Training needs no token for it.
-        expected[images["positions"]] = exported.tokenizer.convert_tokens_to_ids(placeholder)
+        own, places = exported.tokenizer, images["positions"]
+        if expected[places[0]] in (own.pad_token_id, own.eos_token_id):  # Training needs no token for a placeholder.
+            expected[places] = own.convert_tokens_to_ids("<image>")
     ours, theirs = expected.tolist(), inputs["input_ids"][0].tolist()
     if ours != theirs:
         first = next(at for at in range(len(ours) + 1) if ours[at : at + 1] != theirs[at : at + 1])

@@ -5,7 +5,7 @@ Settings for which transformers' class has no place go in config.json, under a k
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field, JsonValue, PositiveInt, ValidationError
 
@@ -21,6 +21,9 @@ JOINED = "joined"
 """The `model_type` of an export that carries its own class."""
 OWN_CLASS = "own_class"
 """The `model_type` of the folder of an encoder that is a class of the user's."""
+
+type TypeName = Annotated[str, Field(pattern=r"^\w+$")]
+"""That of a family or of a kind of projector. A class of the user's would need a colon."""
 
 
 class Recorded(BaseModel, extra="forbid"):
@@ -45,12 +48,13 @@ class RecordedLanguage(Recorded):
 
 
 class RecordedProjector(Recorded):
-    type: Literal["linear", "mlp"]
+    type: TypeName
     pool: PositiveInt
     bias: bool
 
 
 class RecordedEncoder(Recorded):
+    type: TypeName | None = None
     num_layers: PositiveInt | None = None
     """With the blocks after the feature layer, which the files lack. They decide whether a norm follows it."""
     feature_layer: int | None = None

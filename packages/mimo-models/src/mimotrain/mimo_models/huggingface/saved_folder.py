@@ -27,11 +27,14 @@ def use_published_keys(folder: Path) -> None:
         text = config.get("text_config") or config
         if "num_local_experts" in text and text["model_type"] != "mixtral":
             text["num_experts"] = text.pop("num_local_experts")
-        if scaling := dict(text.get("rope_parameters") or {}):
+        rope = text.get("rope_parameters") or {}
+        if "sliding_attention" in rope:
+            rope, text["rope_local_base_freq"] = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
+        if scaling := dict(rope):
             text["rope_theta"] = scaling.pop("rope_theta")
             if scaling != {"rope_type": "default"}:
                 # transformers 5 reads this key too, and then takes it for all of the parameters.
-                text["rope_scaling"] = text["rope_parameters"]
+                text["rope_scaling"] = rope
 
 
 def write_json(path: Path, content: object) -> None:

@@ -14,7 +14,7 @@ from ..description import ModelDescription
 from ..errors import ModelError
 from ..families.base import user_code
 from ..families.base.media import Inputs, ItemTensors
-from ..families.base.towers import TowerWithProjector
+from ..families.base.towers import EncoderWithProjector
 from ..parameters.buffers import Buffer, Buffers, buffers_below, buffers_of, bytes_of, set_buffers
 from ..parameters.seeds import seed_for
 from ..parameters.tensors import TensorSpecs, unsplit
@@ -105,7 +105,7 @@ class Encoder(torch.nn.Module, ABC):
     def keep_features(self, folder: Path) -> None:
         """Starts to cache features in `folder`. Call this on all tensor-parallel ranks, once the weights are final."""
         # Of the projector, only these change the rows that it takes. The rest must not part two runs' entries.
-        projector = {"pool": self.settings.projector.pool, "own": self.settings.has_own_projector}
+        projector = {"pool": self.settings.projector.pool, "own": self.settings.tower_holds_projector}
         shape = json.dumps(defining_values(self.settings) | {"projector": projector}, sort_keys=True)
         description = f"{shape} {self.family.code_digest} {self._device.type}"
         weights = [weight for key, weight in self.named_parameters() if not key.startswith("projector.")]
@@ -171,6 +171,6 @@ def build_projector(settings: EncoderSettings, width: int, seed: int) -> torch.n
     inputs = family.feature_size
     if user_code.is_class_name(projector.type):
         return user_code.construct(projector.type, (inputs, width), projector.options, seed)
-    if isinstance(family, TowerWithProjector) and family.uses_own_projector:
+    if isinstance(family, EncoderWithProjector) and family.uses_own_projector:
         return family.build_projector(width)
     return plain_projector(projector.type, inputs, width, projector.bias)

@@ -50,7 +50,7 @@ class MegatronEncoder(Encoder):
         if settings.frozen:
             self.requires_grad_(False)
 
-        if self.post_process and ":" in settings.projector.type:
+        if self.post_process and settings.projector.type not in ("linear", "mlp"):
             self._add_unsplit_projector()
         elif self.post_process:
             sizes = {"num_layers": 1, "hidden_size": self.width, "ffn_hidden_size": self.width}

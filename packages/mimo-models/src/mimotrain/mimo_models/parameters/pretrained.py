@@ -30,7 +30,7 @@ def pretrained_weights(model: ModelSettings, name: str, initial: WeightSource) -
     if whole and has_projector:
         weight_map = replace(weight_map, outside=whole.projector_keys)
     files = open_weights(source)
-    has_projector_file = has_projector and not whole and not model.encoders[name].has_own_projector
+    has_projector_file = has_projector and not whole and not model.encoders[name].tower_holds_projector
     if isinstance(settings.family, UserEncoder):  # Its files have its own keys.
         finder = None
     elif unknown := (finder := KeyFinder(weight_map, files.keys)).unknown_keys():

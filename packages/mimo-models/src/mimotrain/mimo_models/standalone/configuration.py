@@ -12,6 +12,7 @@ class JoinedConfig(PreTrainedConfig):
     """Each of `encoders` has a `name`, and describes a `tower` and a `projector`.
 
     Under M-RoPE, `mrope_axes` says what each rotary frequency follows: 0 for time, 1 for the row and 2 for the column.
+    The placeholders of the encoders named in `bidirectional` see all of their unbroken run.
     """
 
     model_type = "joined"
@@ -23,10 +24,11 @@ class JoinedConfig(PreTrainedConfig):
         text_config: PreTrainedConfig | dict[str, Any],
         encoders: list[dict[str, Any]],
         mrope_axes: list[int] | None = None,
+        bidirectional: list[str] | None = None,
         **kwargs: object,
     ) -> None:
         self.text_config = AutoConfig.for_model(**text_config) if isinstance(text_config, dict) else text_config
-        self.encoders, self.mrope_axes = encoders, mrope_axes
+        self.encoders, self.mrope_axes, self.bidirectional = encoders, mrope_axes, bidirectional or []
         super().__init__(**kwargs)
 
     def build_encoders(self) -> torch.nn.ModuleList:

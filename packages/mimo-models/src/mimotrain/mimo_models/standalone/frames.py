@@ -11,7 +11,8 @@ from .processing import JoinedProcessor
 
 
 class FramesProcessor(JoinedProcessor):
-    """`tile_tokens` are those of one tile, if the model takes pixels as [batch, tiles, ...].
+    """`tile_tokens` are those of one tile, if the model takes pixels as [batch, tiles, ...]. With
+    `token_types`, the model is also told where the placeholders are.
 
     `chat_template` is that of transformers' own processor, which would write a video's marker and nothing for it.
     """
@@ -23,8 +24,9 @@ class FramesProcessor(JoinedProcessor):
         template_with_videos: str,
         tile_tokens: int | None = None,
         chat_template: str | None = None,
+        token_types: bool = False,
     ) -> None:
-        self.template_with_videos, self.tile_tokens = template_with_videos, tile_tokens
+        self.template_with_videos, self.tile_tokens, self.token_types = template_with_videos, tile_tokens, token_types
         super().__init__(tokenizer, encoders, chat_template)
 
     def apply_chat_template(self, conversation: Sequence[Any], chat_template: str | None = None, **kwargs: Any) -> Any:
@@ -35,9 +37,12 @@ class FramesProcessor(JoinedProcessor):
         inputs = {key: joined[key] for key in ("input_ids", "attention_mask")}
         if (pixels := joined.get(f"{self.encoders[0]['name']}.pixel_values")) is None:
             return BatchFeature(inputs)
+        if self.token_types:
+            inputs["token_type_ids"] = joined["media_ids"]
         if self.tile_tokens:
             pixels = pad_sequence(pixels.split((joined["media_ids"].sum(1) // self.tile_tokens).tolist()), True)
         return BatchFeature(inputs | {"pixel_values": pixels})
 
     def _id_of(self, placeholder: str) -> int:
-        return self.tokenizer.convert_tokens_to_ids(MARKERS["image"])
+        is_marker = placeholder in MARKERS.values()
+        return self.tokenizer.convert_tokens_to_ids(MARKERS["image"] if is_marker else placeholder)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModel, GenerationMixin, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .configuration import JoinedConfig
@@ -99,6 +100,8 @@ class JoinedForCausalLM(PreTrainedModel, GenerationMixin):
             shifts = _extended(shifts.to(embedded.device), tokens, repeat_last=True)
             for_layers["media_rotation"] = self._rotation(embedded, position_ids[..., None] + shifts)
 
+        if media_ids is not None and self.config.bidirectional:
+            attention_mask = self._seeing_ahead(media_ids, embedded, attention_mask, cache)
         arguments = {"attention_mask": attention_mask, "position_ids": position_ids, _CACHE: cache}
         outputs = dict(self.model(inputs_embeds=embedded, **arguments, **for_layers, **kwargs))
         if shifts is not None and _CACHE in outputs:
@@ -110,6 +113,21 @@ class JoinedForCausalLM(PreTrainedModel, GenerationMixin):
         others = {key: outputs.get(key) for key in (_CACHE, "hidden_states", "attentions")}
         result = CausalLMOutputWithPast(loss=loss, logits=logits, **others)
         return result.to_tuple() if as_tuple else result
+
+    def _seeing_ahead(self, media_ids: Tensor, embedded: Tensor, attention_mask: Any, cache: Any) -> Any:
+        """Returns masks under which the placeholders of the `bidirectional` encoders see the rest of their run."""
+        names = [each["name"] for each in self.config.encoders]
+        chosen = torch.isin(media_ids, media_ids.new_tensor([names.index(n) + 1 for n in self.config.bidirectional]))
+        if not chosen.any():
+            return attention_mask
+        # A number for each run, and 0 for the tokens in the cache and for any slots after these.
+        runs = F.pad(((~chosen).cumsum(1) + 1) * chosen, (0 if cache is None else int(cache.get_seq_length()), 1))
+
+        def is_ahead(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            own = runs[sample, query]
+            return (own > 0) & (key > query) & (own == runs[sample, key.clamp(max=runs.size(1) - 1)])
+
+        return create_masks_for_generate(self.model.config, embedded, attention_mask, cache, or_mask_function=is_ahead)
 
     def _rotation(self, embedded: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         """Returns M-RoPE's cosines and sines for `positions`, [batch, tokens, 3]."""

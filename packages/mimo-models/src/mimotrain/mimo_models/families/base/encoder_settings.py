@@ -14,7 +14,7 @@ from ...module_settings import Settings, TransformerSettings, merged
 from ...roles import ChangesFunction, PreparesInputs, SetsUpRun, ShapesWeights, UsersChoice
 from .encoder import Activation, EncoderFamily
 from .exported_classes import with_exported_options
-from .towers import PublishedEncoder, TowerWithProjector
+from .towers import EncoderWithProjector, PublishedEncoder, TowerWithProjector
 from .user_code import CLASS_FORM, is_class_name, name_of
 from .whole import WholeFamily
 
@@ -56,7 +56,8 @@ class ProjectorSettings(Settings):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        own = {each.projector_type for each in EncoderFamily.registry.values() if issubclass(each, TowerWithProjector)}
+        families = EncoderFamily.registry.values()
+        own = {each.projector_type for each in families if issubclass(each, EncoderWithProjector)}
         known = ["linear", "mlp", *sorted(own)]
         if not is_class_name(self.type) and self.type not in known:
             raise ValueError(f"type {self.type!r} is none of {', '.join(known)}, {CLASS_FORM}")
@@ -139,6 +140,11 @@ class EncoderSettings(TransformerSettings):
         return self.projector.type not in ("linear", "mlp") and not is_class_name(self.projector.type)
 
     @property
+    def tower_holds_projector(self) -> bool:
+        """Whether the projector's weights are among those of the tower's class in transformers."""
+        return self.has_own_projector and isinstance(self.family, TowerWithProjector)
+
+    @property
     def patches(self) -> int:
         return (self.image_size // self.patch_size) ** 2
 
@@ -167,7 +173,7 @@ class EncoderSettings(TransformerSettings):
         _ = self.head_size  # It raises unless the heads divide the width.
         family = self.family
         family.check()
-        if self.has_own_projector and not (isinstance(family, TowerWithProjector) and family.uses_own_projector):
+        if self.has_own_projector and not (isinstance(family, EncoderWithProjector) and family.uses_own_projector):
             raise ValueError(f"projector.type {self.projector.type} does not go with type {self.type}")
         if self.keep_class_token and self.projector.pool > 1:
             raise ValueError("keep_class_token does not go with projector.pool, which joins patches alone")

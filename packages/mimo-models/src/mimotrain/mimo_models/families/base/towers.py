@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from ...huggingface.weight_map import KeyFinder
 from ...lazy import Module, PreTrainedConfig, PreTrainedModel, Tensor, transformers
@@ -87,8 +87,8 @@ class ReplicatedTower(EncoderFamily):
         return {key: finder.name_of(key) for key, _ in tower.named_parameters()}
 
 
-class TowerWithProjector(ReplicatedTower):
-    """A tower whose class in transformers ends in a projector. A config may choose another in its place."""
+class EncoderWithProjector(EncoderFamily):
+    """An encoder that brings a kind of projector. A config may choose another in its place."""
 
     projector_type: ClassVar[str]
     """What a config calls that projector."""
@@ -98,8 +98,22 @@ class TowerWithProjector(ReplicatedTower):
         return self.settings.projector.type == self.projector_type
 
     @abstractmethod
+    def standalone_projector(self, width: int) -> partial | None:
+        """Returns what builds it in a joined export, for a language model of `width`. None if the tower holds it."""
+
     def build_projector(self, width: int) -> Module:
-        """Returns the projector into a language model of `width`. Its parameters' names are the logical ones."""
+        """Returns the projector, which tp does not split. Its parameters' names are the logical ones."""
+        return cast(partial, self.standalone_projector(width))()
+
+
+class TowerWithProjector(EncoderWithProjector, ReplicatedTower):
+    """A tower whose class in transformers ends in its projector."""
+
+    def standalone_projector(self, width: int) -> None:
+        return None
+
+    @abstractmethod
+    def build_projector(self, width: int) -> Module: ...
 
     @abstractmethod
     def build_with_projector(self, width: int) -> Module:

@@ -19,6 +19,8 @@ class ExportParts(NamedTuple):
     """Tell the user what had to change."""
     tile_tokens: int | None = None
     """Those of one tile, if the class takes no videos, and takes pixels as [batch, tiles, ...]."""
+    token_types: bool = False
+    """Whether such a class needs `token_type_ids`, with 1 at the placeholders."""
 
 
 class WholeFamily(Registered):
