@@ -34,6 +34,8 @@ SIZES = {"hidden_size": 256, "num_attention_heads": 8, "num_query_groups": 2, "f
 EXPERTS = {"num_experts": 16, "moe_router_topk": 4, "moe_ffn_hidden_size": 96}
 HYBRID = {"linear_attention_freq": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+LATENT = {"num_query_groups": None, "q_lora_rank": 96, "kv_lora_rank": 64, "qk_head_dim": 32, "v_head_dim": 32}
+LATENT |= {"qk_pos_emb_head_dim": 16, **EXPERTS}
 SMALL_ENCODER = {"type": "clip", "num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
 
 
@@ -81,6 +83,7 @@ class InTiles(LayerNumerics):
 
 def language_ratio(architecture, keys, groups, compiled, tiles):
     """Estimated over saved bytes, for what two more blocks add."""
+    keys = LATENT | keys if architecture == "deepseek_v3" else keys
     keys = SIZES | (EXPERTS if "moe" in architecture else {}) | (HYBRID if "qwen3_5" in architecture else {}) | keys
     keys |= {"kv_channels": 64} if "qwen3" in architecture else {}
     tp, cp, ep = groups.tp.size(), groups.cp.size(), groups.ep.size()
@@ -129,13 +132,13 @@ def test_every_language_family():
 
 def test_adapters_frozen_weights_and_dropout():
     variants = [{"lora": {"rank": 4}}, {"frozen": True}, {"hidden_dropout": 0.1}]
-    cases = [(name, keys) for name in ("llama", "qwen3_moe") for keys in variants]
+    cases = [(name, keys) for name in ("llama", "qwen3_moe", "deepseek_v3") for keys in variants]
     assert_close_and_safe(*run_ranks(language_ratios, 1, cases, {}))
 
 
 @pytest.mark.parametrize("axis", ["tp", long("cp"), long("ep")])
 def test_split_layers(axis):
-    cases = [("qwen3_moe", {}), ("qwen3", {"num_query_groups": 1}), ("qwen3_5_moe", {})]
+    cases = [("qwen3_moe", {}), ("qwen3", {"num_query_groups": 1}), ("qwen3_5_moe", {}), ("deepseek_v3", {})]
     assert_close_and_safe(run_ranks(language_ratios, 2, cases[: 1 if axis == "ep" else None], {axis: 2})[0])
 
 

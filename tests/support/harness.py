@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from PIL import Image
 
+from mimotrain.mimo_models import expert_biases
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import Hook, default_forward_step, load_config, pretrain
 
@@ -130,6 +131,9 @@ def train_on_rank(config, forward_step=default_forward_step, groups=None):
         patch.setattr(loop, "set_up", remembered)
         pretrain(config, forward_step, groups=groups, hooks=[outcome, Gradients()])
     outcome.weights = logical(runs[0], lambda shard: shard.weight)
+    for module in runs[0].modules.values():
+        if module.groups.tp.rank() == module.groups.dp_cp.rank() == 0:
+            outcome.weights |= {name: bias.cpu() for name, bias in expert_biases(module.unwrapped).items()}
     for kind in ("exp_avg", "exp_avg_sq"):
         found = logical(runs[0], lambda shard, kind=kind: runs[0].optimizer.moments(shard).get(kind))
         outcome.moments |= {f"{kind}/{name}": values for name, values in found.items()}

@@ -29,7 +29,7 @@ def test_no_family_is_named_outside_its_folder():
 
 
 def test_an_unknown_family_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match=r"'gemma' is none of llama, mistral"):
+    with pytest.raises(ValueError, match=r"'gemma' is none of deepseek_v3, gemma3, llama, mistral"):
         ModelSettings(language={"architecture": "gemma", "num_layers": 1, "hidden_size": 8, "num_attention_heads": 2})
 
 

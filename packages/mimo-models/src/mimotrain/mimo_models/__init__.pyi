@@ -40,3 +40,5 @@ from .settings import EncoderSettings as EncoderSettings
 from .settings import LanguageSettings as LanguageSettings
 from .settings import ModelError as ModelError
 from .settings import ModelSettings as ModelSettings
+from .sublayers.experts.balancing import Balancing as Balancing
+from .sublayers.experts.balancing import expert_biases as expert_biases

@@ -21,6 +21,7 @@ from .parameters.initial import constructed_weights, initial_weights
 from .parameters.pieces import WeightSource, fill, pieces_of
 from .parameters.pretrained import pretrained_weights
 from .parameters.tensors import in_slices
+from .sublayers.experts.balancing import fill_expert_biases
 
 
 def starting_weights(description: ModelDescription, name: str, seed: int = 0) -> WeightSource:
@@ -78,6 +79,8 @@ def build_module(
             fill(chunk.to(device), weights)
             if isinstance(chunk, Encoder):
                 chunk.set_buffers(exported_buffers(chunk.settings, name))
+        if weights:
+            fill_expert_biases(chunk, weights, device)
         if options.feature_cache and isinstance(chunk, Encoder) and chunk.settings.frozen:
             chunk.keep_features(options.feature_cache)
     return chunks

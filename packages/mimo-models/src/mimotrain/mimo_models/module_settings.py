@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from .errors import ModelError, UnsupportedOption, require
+from .errors import ModelError, UnsupportedOption
 from .huggingface.files import read_config
 from .lazy import PreTrainedConfig
 from .roles import ChangesFunction, SetsUpRun, ShapesWeights, SteersTraining
@@ -69,7 +69,6 @@ class TransformerSettings(Settings):
         """Returns the keys that a pretrained model's config decides. What is not implemented is refused."""
         config = read_config(source)
         try:
-            require("quantization_config", getattr(config, "quantization_config", None), [None])
             return cls._read(config)
         except UnsupportedOption as error:
             raise ModelError(f"{source} has {error}") from None
@@ -77,6 +76,12 @@ class TransformerSettings(Settings):
     def check_pretrained(self, key: str) -> None:
         """Raises unless these settings, which a config has under `key`, describe their `from_pretrained`."""
         source = str(self.from_pretrained)
+        if quantization := getattr(read_config(source), "quantization_config", None):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            raise ModelError(
+                f"{source} has a quantization_config, and weights that are quantised ({method or 'in some way'}) "
+                "cannot be trained. Convert them to bf16, and remove that key from config.json."
+            )
         ours, theirs = dict(self) | self.derived, self.read_pretrained(source)
         for name in sorted(theirs.keys() - self._free_keys(theirs)):
             if ours[name] != theirs[name]:

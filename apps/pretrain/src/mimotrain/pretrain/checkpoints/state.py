@@ -10,7 +10,7 @@ import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
-from mimotrain.mimo_models import Piece
+from mimotrain.mimo_models import LanguageSettings, Piece, expert_biases
 from mimotrain.pgroups import World
 from mimotrain.pretrain.checkpoints.tensors import boxes, whole_box
 from mimotrain.pretrain.runtime.optimizer import Optimizer
@@ -29,6 +29,10 @@ class _Chunk(Protocol):
     """For each parameter, by name, the parts of logical parameters that it holds."""
 
 
+class _LanguageChunk(Protocol):
+    settings: LanguageSettings
+
+
 def held_shards(
     modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, trainable: bool
 ) -> Iterator[tuple[str, Shard, Sequence[Piece]]]:
@@ -43,6 +47,7 @@ def weight_boxes(modules: Mapping[str, ParallelModule]) -> list[ShardedTensor]:
     """Returns views of the weights that the modules hold. Call this before the optimizer adds its master weights."""
     found: list[ShardedTensor] = []
     for module in modules.values():
+        found += _bias_boxes(module)
         if module.sharded:
             for shard in shards_of(module):
                 found += boxes("weight", shard.weight, shard.start, shard.shape, _pieces(module, shard))
@@ -79,7 +84,17 @@ def own_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, tr
             if replica == own:
                 for kind, values in _tensors(shard, optimizer).items():
                     found += boxes(kind, values[start : start + size], shard.start + start, shard.shape, pieces)
+    # Expert biases take no gradient, but frozen weights are stored once for all of a run's checkpoints.
+    for module in modules.values():
+        is_first = module.groups.tp.rank() == module.groups.dp_cp.rank() == 0
+        if is_first and (biases := _bias_boxes(module)):
+            settings = cast(_LanguageChunk, module.unwrapped[0]).settings
+            found += biases if settings.trains_own_weights == trainable else []
     return found
+
+
+def _bias_boxes(module: ParallelModule) -> list[ShardedTensor]:
+    return [whole_box(name, bias) for name, bias in expert_biases(module.unwrapped).items()]
 
 
 def _tensors(shard: Shard, optimizer: Optimizer) -> dict[str, Tensor]:

@@ -7,7 +7,9 @@ _SAME_NAME = {
         init_method_std num_experts moe_router_topk moe_aux_loss_coeff moe_ffn_hidden_size moe_layer_freq
         moe_shared_expert_intermediate_size moe_router_pre_softmax rotary_percent mrope_section linear_attention_freq
         linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
-        linear_conv_kernel_dim""",
+        linear_conv_kernel_dim q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
+        moe_router_num_groups moe_router_group_topk moe_router_topk_scaling_factor moe_router_bias_update_rate
+        moe_router_load_balancing_type moe_z_loss_coeff""",
     "data.": "seq_length num_workers",
     "batch.": """micro_batch_size global_batch_size rampup_batch_size step_batch_size_schedule
         decrease_batch_size_if_needed""",

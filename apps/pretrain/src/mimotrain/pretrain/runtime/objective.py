@@ -3,7 +3,6 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Protocol, cast
@@ -70,9 +69,6 @@ class LanguageModel(LanguageChunk, Protocol):
 
     summed_loss: bool
     """Set to promise that the loss is the masked sum of the returned losses, which lets the output layer save work."""
-
-    def noting_balancing_losses(self, pairs: list[Tensor], /) -> AbstractContextManager[None]:
-        """In the block, each layer of experts adds its balancing loss to `pairs`, as a sum and a count."""
 
 
 class NextToken(Objective):

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from mimotrain.data_collate import Corpus, MicroBatch, StepData
+from mimotrain.mimo_models import Balancing
 from mimotrain.pretrain.records import Progress
-from mimotrain.pretrain.runtime.objective import LanguageModel, Objective, State, StepOutput
+from mimotrain.pretrain.runtime.objective import Objective, State, StepOutput
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.schedules import LossFunction, ParallelModule, Pending, Reduction, Stage, StepResult, StepRunner
 
@@ -35,6 +35,8 @@ class Session:
         self.config, self.world = self.context.config, self.context.world
         placements = {name: self.context.placement(name) for name in self.config.model.encoders}
         self.runner = StepRunner(self.modules, self.world.device, placements)
+        chunks = self.modules["language"].unwrapped if "language" in self.modules else []
+        self.balancing = Balancing(self.config.model.language, chunks, self.world.device)
 
     def run_micro_batches(
         self, data: StepData, corpus: Corpus, reduction: Reduction, *, training: bool
@@ -43,11 +45,12 @@ class Session:
         state = State(self.config, self.progress, training, self.context.groups.get("language"), self.tokenizer)
         numerics, consumed = self.context.numerics, self.progress.consumed_samples
         has_names = any(source.name for source, _ in corpus.sources)
-        balancing_losses: list[Tensor] = []
+        self.balancing.begin_passes()
 
         def step(batches: Iterator[MicroBatch], model: Stage) -> StepOutput:
             batch = next(batches)
-            with self._noting(balancing_losses, batch, model) if training else contextlib.nullcontext():
+            real_tokens = int(batch["cu_seqlens"][len(batch["sample_ids"])])
+            with self.balancing.noting(model.language_model, real_tokens) if training else contextlib.nullcontext():
                 output, loss_function = self.objective(state, batch, model)
             return output, partial(_with_source_losses, loss_function, batch, corpus) if has_names else loss_function
 
@@ -59,15 +62,8 @@ class Session:
             training=training,
             seed=partial(numerics.seed_module, consumed),
             numerics=numerics.for_step(data, consumed),
-            reports={"load_balancing_loss": balancing_losses},
+            reports=self.balancing.notes.losses,
         )
-
-    def _noting(self, losses: list[Tensor], batch: MicroBatch, model: Stage) -> contextlib.AbstractContextManager[None]:
-        """Has the experts' balancing losses noted, but for a row of padding: the layout decides how many there are."""
-        if not self.config.model.language.moe_aux_loss_coeff:
-            return contextlib.nullcontext()
-        language_model = cast(LanguageModel, model.language_model)
-        return language_model.noting_balancing_losses(losses if len(batch["sample_ids"]) else [])
 
 
 def _with_source_losses(

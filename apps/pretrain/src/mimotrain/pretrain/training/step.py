@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from torch import Tensor
+
 from mimotrain.data_collate import StepData
 from mimotrain.pretrain.records import Progress, RunError, StepRecord
 from mimotrain.pretrain.training.hook_calls import HookCalls
@@ -26,6 +28,8 @@ class _Attempt:
     grad_norms: dict[str, float]
     problem: str | None
     """Why the step is bad, or None if it is sound."""
+    expert_load: Tensor | None
+    """[blocks, experts], the step's real tokens that each expert got, if their biases follow that."""
 
     @classmethod
     def make(cls, run: Run, data: StepData, hooks: HookCalls) -> Self:
@@ -33,12 +37,13 @@ class _Attempt:
         reduction = Reduction(run.world.device)
         pending = run.run_micro_batches(data, run.train_loader.corpus, reduction, training=True)
         norms = run.optimizer.gradient_norms(reduction)
+        load = None if (own := run.balancing.notes.load) is None else reduction.sum(own)
         check_hooks = hooks.poll(reduction)
         reduction.run()
         result = pending()
         check_hooks()
         grad_norms = {name: norm / (result.targets or 1) for name, norm in norms().items()}
-        return cls(result, grad_norms, _find_problem(run, data, result, grad_norms))
+        return cls(result, grad_norms, _find_problem(run, data, result, grad_norms), load() if load else None)
 
 
 def train_step(
@@ -55,6 +60,8 @@ def train_step(
     run.can_be_saved = False
     if loss is not None and not attempt.problem:
         run.optimizer.update(result.targets, grad_norm)
+        if attempt.expert_load is not None:
+            run.balancing.update_biases(attempt.expert_load)
         run.recent_losses.append(loss)
 
     reduction, last = Reduction(run.world.device), step == run.plan.horizon.train_iters
@@ -117,6 +124,9 @@ def _checked_attempt(run: Run, data: StepData, hooks: HookCalls, step: int) -> t
 
 def _metrics(run: Run, attempt: _Attempt, times: Mapping[str, tuple[float, float]]) -> dict[str, float]:
     metrics = {name: total / count for name, (total, count) in attempt.result.reports.items() if count}
+    if (load := attempt.expert_load) is not None and load.any():
+        routed = load[load.any(1)]
+        metrics["max_expert_load"] = float((routed.amax(1) / routed.mean(1)).max())
     for name, (computing, waiting) in times.items():
         values = {"lr": run.optimizer.lr(name), "grad_norm": attempt.grad_norms[name]}
         if name != "language":

@@ -20,6 +20,8 @@ _TITLES = {
     "valid_loss": "Held-out loss",
     "valid_accuracy": "Held-out accuracy",
     "load_balancing_loss": "Balancing loss of the experts",
+    "router_z_loss": "Z-loss of the routers",
+    "max_expert_load": "Load of the busiest expert, against the mean",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "global_batch_size": "Batch size",

@@ -4,5 +4,5 @@ Defining a subclass of `LanguageFamily`, `EncoderFamily` or `WholeFamily` with a
 below are the registry. Families import torch and transformers inside their methods, to keep reading a config fast.
 """
 
-from . import clip, dinov2, gemma3, llama, llava, siglip2, smolvlm, user_encoder, whisper  # noqa: F401
+from . import clip, deepseek_v3, dinov2, gemma3, llama, llava, siglip2, smolvlm, user_encoder, whisper  # noqa: F401
 from .qwen import qwen3_5, text, whole  # noqa: F401

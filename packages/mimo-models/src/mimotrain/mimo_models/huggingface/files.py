@@ -19,6 +19,9 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safete
 NO_CLASS_FILE = "no_class.txt"
 """In an export's folder that has no config.json, it says why, and what to do."""
 
+MODEL_TYPE_ALIASES: dict[str, str] = {}
+"""Families enter here any `model_type` that transformers lacks, with the one whose class computes the same."""
+
 type Report = Callable[[str, int, int], None]
 
 # Files are fetched when they are first read, which is anywhere in this package, so no argument could reach them all.
@@ -230,6 +233,8 @@ def read_config(source: str) -> PreTrainedConfig:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It warns about parts that we do not use, such as a text tower.
     try:
+        if alias := MODEL_TYPE_ALIASES.get(str(values.get("model_type"))):
+            return transformers.AutoConfig.for_model(**values | {"model_type": alias})
         return transformers.AutoConfig.from_pretrained(readable(source), trust_remote_code=False)
     except Exception as error:  # Its validators raise types of their own.
         raise _unreadable(source, error) from None

@@ -17,6 +17,9 @@ def fill_model(
 ) -> dict[str, Tensor]:
     """Gives the model the modules that `maps` names, and returns its weights by the keys of the published files."""
     theirs, filled = model.state_dict(), set()
+    for key, _ in model.named_buffers():
+        if key in theirs and theirs[key].is_floating_point():  # An expert bias moves by less than bf16's steps.
+            theirs[key] = theirs[key].float()
     for module, weight_map in maps.items():
         finder = KeyFinder(weight_map, theirs)
         for key, value in weight_map.constants.items():

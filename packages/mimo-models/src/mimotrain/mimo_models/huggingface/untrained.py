@@ -31,8 +31,9 @@ def carry_untrained(language: LanguageSettings, sources: Sequence[str], folder: 
         if not weights:
             return []
         _add_weights(weights, folder)
-        config, prefixes = raw_config(base), tuple(f"{each.partition('.')[0]}_" for each in patterns)
-        own = {key: value for key, value in (config.get("text_config") or config).items() if key.startswith(prefixes)}
+        config, wanted = raw_config(base), language.family.weight_map.untrained_config
+        text = config.get("text_config") or config
+        own = {key: value for key, value in text.items() if any(fnmatchcase(key, each) for each in wanted)}
         saved_folder.add_to_text_config(folder, **own)
         return [f"The weights {named} were not trained, and are those of {source}."]
     return [

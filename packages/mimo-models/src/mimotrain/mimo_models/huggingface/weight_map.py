@@ -26,6 +26,8 @@ class WeightMap:
     """The value that an export gives each of their weights that we lack. Any other such weight is an error."""
     untrained: Mapping[str, str] = field(default_factory=dict)
     """Patterns for whole keys of weights that we do not train, each with what they are for. An export copies them."""
+    untrained_config: tuple[str, ...] = ()
+    """Patterns for the keys of their config that describe those weights, and that an export copies with them."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Parts of keys, each with another spelling that some files or some versions of transformers have."""
     published_prefix: str = ""
@@ -49,6 +51,8 @@ class KeyFinder:
     """Finds one module among the keys of a checkpoint or a model."""
 
     def __init__(self, weight_map: WeightMap, keys: Collection[str]) -> None:
+        if patterns := weight_map.untrained:  # Some end as the module's own do.
+            keys = dict.fromkeys(key for key in keys if not any(fnmatchcase(key, each) for each in patterns))
         self._map, self._keys = weight_map, keys
         # The prefix differs with the class that holds the module, and from one version of transformers to the next.
         first = next(iter(weight_map.keys.values()))

@@ -45,11 +45,13 @@ class PreNormLayer(TransformerLayer):
         rotary_pos_emb: Tensor | None = None,
         padding_mask: Tensor | None = None,
         runs: Runs = (),
+        real_tokens: int | None = None,
         **unused: object,
     ) -> tuple[Tensor, None]:
         """`padding_mask`, on the host, marks the only tokens whose output the last block need compute.
 
-        That name is the one that megatron-core hands to every layer, in recomputation too.
+        That name is the one that megatron-core hands to every layer, in recomputation too. The row's tokens
+        after `real_tokens` are padding.
         """
         tiling, rows = self.config.tiling, None
         if padding_mask is not None and self.layer_number >= self.config.num_layers - 1:
@@ -68,7 +70,8 @@ class PreNormLayer(TransformerLayer):
                     hidden, *levels = each(self._split, only(rows, stream))
                 hidden = self._add(hidden, *_normed(branch, self.post_mixer_norm))
             if not isinstance(self.mlp, IdentityOp):
-                branch = self.mlp(self.pre_mlp_layernorm(hidden), attention_mask=attention_mask)
+                normed = self.pre_mlp_layernorm(hidden)
+                branch = self.mlp(normed, attention_mask=attention_mask, real_tokens=real_tokens)
                 hidden = self._add(hidden, *_normed(branch, self.post_mlp_norm))
                 if levels:
                     hidden = each(torch.add, hidden, levels.pop(0))

@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor
 
 from .main_grad import WeightGradients, add_product, already_added
+from .norms import mark_sequence_parallel
 from .tiling.tiles import Tiled, Tiles, each
 
 if TYPE_CHECKING:
@@ -67,6 +68,21 @@ class RowLinear(_Linear, RowParallelLinear):
         if self.bias is None or self.skip_bias_add:
             return output, self.bias
         return each(torch.add, output, self.bias), None
+
+
+class WholeLinear(torch.nn.Module):
+    """A linear layer that is too narrow to split. Each tensor-parallel rank applies it to the tokens that it has."""
+
+    def __init__(self, inputs: int, outputs: int, config: "LayerConfig", tp: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._numerics, self._exchange = config.numerics, Exchange(tp, allreduce=False, sequence_parallel=False)
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        mark_sequence_parallel(self.weight, config.sequence_parallel)
+
+    def forward(self, x: Tiled) -> tuple[Tiled, None]:
+        if isinstance(x, Tiles):
+            return each(F.linear, x, self.weight), None
+        return self._numerics.linear(x, self.weight, None, self._exchange), None
 
 
 class LinearProduct(torch.autograd.Function):

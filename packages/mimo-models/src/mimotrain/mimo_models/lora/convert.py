@@ -31,7 +31,7 @@ def add_adapters(chunk: LanguageModel, specs: TensorSpecs, lora: LoraSettings) -
             specs[f"{path}.layer.{own}"] = specs.pop(f"{path}.{own}")
         specs[f"{path}.a"], specs[f"{path}.b"] = _adapter_specs(weight, parts, lora.rank)
         scales = _scales(weight, parts, len(layer.weight), lora.scale, tp)
-        chunk.set_submodule(path, AdaptedLinear(layer, scales, lora.rank, chunk.config))
+        chunk.set_submodule(path, AdaptedLinear(layer, weight.axis, scales, lora.rank, chunk.config))
     return specs
 
 
@@ -60,6 +60,8 @@ def _adapter_specs(weight: TensorSpec, parts: list[str], rank: int) -> tuple[Ten
     a = TensorSpec([(layer + LORA_A, rank) for layer in layers.values()], weight.row_shape)
     sections = [(layers[name] + LORA_B if name in layers else None, rows) for name, rows in weight.sections]
     b = TensorSpec(sections, (rank,), groups=weight.groups)
+    if weight.axis is None:
+        return a, b
     return (a, replace(b, axis=0)) if weight.axis == 0 else (replace(a, axis=1), b)
 
 

@@ -1,10 +1,10 @@
-"""A low-rank adapter beside one of megatron-core's tensor-parallel linear layers."""
+"""A low-rank adapter beside a linear layer."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, set_tensor_model_parallel_attributes
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor
 
 from ..layers.norms import mark_sequence_parallel
@@ -13,34 +13,37 @@ from ..layers.tiling.tiles import Tiled, each
 
 
 class AdaptedLinear(torch.nn.Module):
-    """Adds a multiple of B A x to a layer's output. Of A and B, only the one on the layer's split side is split.
+    """Adds a multiple of B A x to a layer's output. Of A and B, only the one on any split side is split.
 
     A fused layer, such as that of queries, keys and values, has an adapter for each part. Their A lie one below the
     other, and each row of B belongs to the part that the same row of the layer does.
     """
 
-    def __init__(
-        self, layer: ColumnParallelLinear | RowParallelLinear, scales: Tensor, rank: int, config: LayerConfig
-    ) -> None:
-        """`scales` is [this rank's rows, parts, 1], and zero where a row does not belong to a part."""
+    def __init__(self, layer: Any, axis: int | None, scales: Tensor, rank: int, config: LayerConfig) -> None:
+        """tp splits the layer's weight along `axis`, if any.
+
+        `scales` is [this rank's rows, parts, 1], and zero where a row does not belong to a part.
+        """
         super().__init__()
         self.layer, self._scales, weight = layer, scales, layer.weight
-        self._tiling, self._splits_outputs = config.tiling, weight.partition_dim == 0
+        self._tiling, self._axis = config.tiling, axis
         self.a = torch.nn.Parameter(weight.new_empty(scales.size(1) * rank, weight.size(1)))
         self.b = torch.nn.Parameter(weight.new_empty(len(weight), rank))
-        split, whole = (self.b, self.a) if self._splits_outputs else (self.a, self.b)
-        set_tensor_model_parallel_attributes(split, True, weight.partition_dim, 1)
-        mark_sequence_parallel(whole, config.sequence_parallel)
+        for matrix, own_axis in ((self.a, 1), (self.b, 0)):
+            if own_axis == axis:
+                set_tensor_model_parallel_attributes(matrix, True, axis, 1)
+            else:
+                mark_sequence_parallel(matrix, config.sequence_parallel)
 
     def forward(self, x: Tiled) -> tuple[Tiled, object]:
         """Returns the product, and a bias that is still to be added."""
         tiling = self._tiling
         self._scales = self._scales.to(self.b.device, non_blocking=True)
-        x, middle = each(_Down.apply, x, self.a if self._splits_outputs else tiling.sliced(self.a, axis=1))
+        x, middle = each(_Down.apply, x, tiling.sliced(self.a, axis=1) if self._axis == 1 else self.a)
         output, bias = self.layer(x)
-        if self._splits_outputs:
+        if self._axis == 0:
             return each(_Up.apply, output, tiling.spread(middle), *map(tiling.sliced, (self.b, self._scales))), bias
-        return each(_Up.apply, output, tiling.total(middle), self.b, self._scales), bias
+        return each(_Up.apply, output, tiling.total(middle) if self._axis == 1 else middle, self.b, self._scales), bias
 
 
 class _Down(torch.autograd.Function):

@@ -37,17 +37,19 @@ class HalfBlock(PreNormLayer):
         **unused: object,
     ) -> tuple[Tensor, None]:
         """The mask is from `packed_segments`, and the rotary embedding from `RotationTables`."""
-        first_run = int(attention_mask[0])
+        first_run, real_tokens = attention_mask[:2].tolist()
         runs = tuple(map(tuple, attention_mask[first_run:].view(-1, 2).tolist()))
-        cu_seqlens, table = attention_mask[1:first_run], rotary_pos_emb[self._table]
-        return super().forward(hidden_states, cu_seqlens, table, padding_mask, runs)
+        cu_seqlens, table = attention_mask[2:first_run], rotary_pos_emb[self._table]
+        return super().forward(hidden_states, cu_seqlens, table, padding_mask, runs, real_tokens)
 
 
-def packed_segments(cu_seqlens: Tensor, bidirectional: Tensor | None) -> Tensor:
-    """Returns on the host: where the runs begin in it, the samples' bounds, and each run's start and end."""
+def packed_segments(cu_seqlens: Tensor, bidirectional: Tensor | None, real_tokens: int | None = None) -> Tensor:
+    """Returns on the host: where the runs begin in it, the real tokens, the samples' bounds, and the runs' edges."""
     places = set() if bidirectional is None else set(bidirectional.tolist())
     edges = sorted(places ^ {place + 1 for place in places})
-    return torch.tensor([1 + len(cu_seqlens), *cu_seqlens.tolist(), *edges], dtype=torch.int32)
+    bounds = cu_seqlens.tolist()
+    real_tokens = bounds[-1] if real_tokens is None else real_tokens
+    return torch.tensor([2 + len(bounds), real_tokens, *bounds, *edges], dtype=torch.int32)
 
 
 class RotationTables:

@@ -1,7 +1,6 @@
 """The language model: megatron-core's `HybridModel`, fed packed rows."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from ..layers.tiling.tiles import Tiled, each
 from ..layers.token_rows import TokenRows
 from ..parameters.tensors import TensorSpec, TensorSpecs, nested
 from ..settings import LanguageSettings
-from ..sublayers.experts.modeling import Router
 from . import generation
 from .half_block import HalfBlock, RotationTables, packed_segments
 from .specs import BuildOptions, block_config, tiling_of, transformer_config
@@ -77,6 +75,8 @@ class LanguageModel(HybridModel):
         """The encoders whose placeholders `forward` needs as `bidirectional`, on every stage."""
         self.first_choices: Tensor | None = None
         """After a forward pass in evaluation mode: [1, T], the likeliest token at each target."""
+        self.real_tokens: int | None = None
+        """Set this if the row ends in padding, which the routers then leave out of their counts."""
         self.summed_loss = False
         """Set this to promise that the loss is the sum of the returned losses times `loss_mask`, and nothing else.
 
@@ -87,7 +87,6 @@ class LanguageModel(HybridModel):
         """Whether a backward pass runs even if the embedding is frozen and the row has no media. Under ep, this rank
         would otherwise skip exchanges that its peers enter."""
         self._last_block_can_skip = settings.family.last_block_can_skip and not config.sequence_parallel
-        self._routers = [module for module in self.modules() if isinstance(module, Router)]
         self.requires_grad_(not settings.frozen)
 
     def tensor_specs(self) -> TensorSpecs:
@@ -112,20 +111,6 @@ class LanguageModel(HybridModel):
         """Returns this stage's layers, each with its number in the whole model."""
         return [(layer.layer_number, layer) for layer in self.decoder.layers]
 
-    @contextlib.contextmanager
-    def noting_balancing_losses(self, pairs: list[Tensor]) -> Iterator[None]:
-        """In the block, each layer of experts adds its balancing loss to `pairs`, as a sum and a count.
-
-        Over the ranks that share a row, their quotient is 1 for an even load. Recomputation comes after the block.
-        """
-        for router in self._routers:
-            router.balancing_losses = pairs
-        try:
-            yield
-        finally:
-            for router in self._routers:
-                router.balancing_losses = None
-
     def forward(
         self,
         input_ids: Tensor,
@@ -147,7 +132,8 @@ class LanguageModel(HybridModel):
         self.first_choices = None
         tp, tiling = self.pg_collection.tp, self.config.tiling
         hidden: Any = self._embedded(input_ids, position_ids, media) if self.pre_process else None
-        table, segments = self._rotation_tables(position_ids), packed_segments(cu_seqlens, bidirectional)
+        table = self._rotation_tables(position_ids)
+        segments = packed_segments(cu_seqlens, bidirectional, self.real_tokens)
         mask, weights = self._targets(loss_mask if self.post_process and labels is not None else None, input_ids.device)
         early = self.summed_loss and self._last_block_can_skip
         with tiling.saving(whole=True):  # The inputs of layers that are recomputed.

@@ -26,6 +26,8 @@ class TensorSpec:
     """The rows run group by group, and each group has an equal share of every section. Default: one for each slice."""
     experts: int = 0
     """For routed experts, their number. Each has these rows, and a `*` in the names stands for its index."""
+    whole_linear: bool = False
+    """It is the weight of a linear layer, although tp does not split it."""
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -48,6 +50,10 @@ class TensorSpec:
     @property
     def is_matrix(self) -> bool:
         return len(self.row_shape) == 1
+
+    @property
+    def is_linear(self) -> bool:
+        return self.whole_linear or (self.is_matrix and self.axis is not None)
 
     def below(self, prefix: str) -> Self:
         return replace(self, sections=[(name and f"{prefix}.{name}", count) for name, count in self.sections])
@@ -73,6 +79,12 @@ def row_linear(key: str, name: str, inputs: int, outputs: int, *, bias: bool = F
     if bias:
         tensors[f"{key}.bias"] = unsplit(f"{name}.bias", outputs)
     return tensors
+
+
+def whole_linear(key: str, inputs: int, outputs: Sequence[tuple[str, int]]) -> dict[str, TensorSpec]:
+    """Declares the layer `key`, which every rank has whole. It may fuse several logical layers."""
+    sections = [(f"{name}.weight", size) for name, size in outputs]
+    return {f"{key}.weight": TensorSpec(sections, (inputs,), whole_linear=True)}
 
 
 def unsplit(name: str, rows: int, *row_shape: int) -> TensorSpec:

@@ -74,6 +74,10 @@ class Sublayer[S: TransformerSettings](ABC):
         Sequence parallelism goes with `tp`. If `tiled`, the rank is one tile of bitwise numerics' virtual layout.
         """
 
+    def buffers(self) -> tuple[str, ...]:
+        """Returns the logical names of what checkpoints and exports hold of it beside its parameters."""
+        return ()
+
     def megatron_config(self) -> Mapping[str, object]:
         """Returns the keys of `TransformerConfig` that its module reads. All of a model's layers share them."""
         return {}

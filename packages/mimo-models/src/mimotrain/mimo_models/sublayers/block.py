@@ -75,14 +75,14 @@ class Block:
         keys = weights(norms, bias=self.norm == "layer")
         for sublayer in self.sublayers:
             words = {**sublayer.transformers_names, **sublayer.renames}
-            for tensor in sublayer.tensors().values():
-                for name in tensor.below(sublayer.name).shapes:
-                    keys[name] = ".".join(words.get(part, part) for part in name.split("."))
+            own = [name for tensor in sublayer.tensors().values() for name in tensor.shapes]
+            for name in (f"{sublayer.name}.{name}" for name in (*own, *sublayer.buffers())):
+                keys[name] = ".".join(words.get(part, part) for part in name.split("."))
         return keys
 
     @cached_property
     def linear_layers(self) -> dict[str, Shape]:
-        """The outputs and inputs of each linear layer that tp splits, but for the routed experts'."""
-        tensors = [each for each in self.tensors.values() if each.is_matrix and each.axis is not None]
+        """The outputs and inputs of each linear layer, but for the routers' and the routed experts'."""
+        tensors = [each for each in self.tensors.values() if each.is_linear]
         shapes = (pair for tensor in tensors if not tensor.experts for pair in tensor.shapes.items())
         return {name.removesuffix(".weight"): shape for name, shape in shapes}

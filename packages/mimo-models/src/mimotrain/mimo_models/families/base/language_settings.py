@@ -15,6 +15,7 @@ from ...roles import ChangesFunction, ShapesWeights, SteersTraining, UsersChoice
 from ...sublayers.attention import AttentionSettings
 from ...sublayers.delta_net import DeltaNetSettings
 from ...sublayers.experts import ExpertSettings
+from ...sublayers.latent_attention import LatentAttentionSettings
 from .language import LanguageFamily
 from .rope_scaling import RopeScaling
 from .whole import WholeFamily
@@ -25,7 +26,7 @@ class BlockKind(NamedTuple):
     experts: bool
 
 
-class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings):
+class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, LatentAttentionSettings):
     """The `model.language` section of a config."""
 
     architecture: ShapesWeights[Annotated[str, AfterValidator(LanguageFamily.check_name)]] = "llama"
@@ -101,7 +102,7 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings):
 
     @property
     def head_size(self) -> int:
-        return self.kv_channels or super().head_size
+        return self.latent_head_size or self.kv_channels or super().head_size
 
     @property
     def kv_heads(self) -> int:
@@ -109,7 +110,9 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings):
 
     @property
     def rotary_size(self) -> int:
-        """The channels at the start of each head that are rotated."""
+        """The channels at the start of each head that are rotated, or under latent attention at its end."""
+        if self.latent_head_size:
+            return self.qk_pos_emb_head_dim
         return int(self.head_size * (self.rotary_percent or self.family.rotary_percent))
 
     @property
@@ -152,7 +155,7 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings):
             raise ValueError(
                 f"num_attention_heads {self.num_attention_heads} is not a multiple of num_query_groups {self.kv_heads}"
             )
-        if self.head_size % 2:
+        if self.head_size % 2 and not self.latent_head_size:
             raise ValueError(
                 f"rotary embeddings need an even head size, but it is {self.head_size}. "
                 "Change hidden_size, num_attention_heads or kv_channels"

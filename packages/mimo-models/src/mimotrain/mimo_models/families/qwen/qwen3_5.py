@@ -50,7 +50,7 @@ class Qwen35(MultimodalText):
 
     @property
     def weight_map(self) -> WeightMap:
-        return replace(super().weight_map, untrained={"mtp.*": "multi-token prediction"})
+        return replace(super().weight_map, untrained={"mtp.*": "multi-token prediction"}, untrained_config=("mtp_*",))
 
 
 class Qwen35Moe(QwenExperts, Qwen35):

@@ -11,10 +11,9 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from ...layers.attention.core import FusedAttention, attend_cache
-from ...layers.attention.masks import AttentionOptions
+from ...layers.attention.cache import attend_with_past, first_past
+from ...layers.attention.core import FusedAttention
 from ...layers.attention.rotary import SplitAndRotate
 from ...layers.attention.spans import Runs
 from ...layers.block import Branch, only
@@ -78,11 +77,11 @@ class CausalAttention(_Attention):
         table, norms = tiling.cut(rotary_pos_emb), self._norm_weights()
         query, key, value, *gates = each(self._heads, mixed, table, tiling.slice_index, *norms)
         if self.past:
-            output, *self.past = each(_attend_with_past, query, key, value, options, *self.past)
+            output, *self.past = each(attend_with_past, query, key, value, options, *self.past)
         else:
             output = self._attend(query, key, value, attention_mask, runs)
             if self.past is not None:
-                self.past = each(_first_past, key, value, attention_mask.diff().tolist(), options.window)
+                self.past = each(first_past, key, value, attention_mask.diff().tolist(), options.window)
         if gates:
             output = self.output_gate(output, *gates)
         return self.linear_proj(each(lambda heads: heads.flatten(1).unsqueeze(1), only(rows, output)))
@@ -106,22 +105,6 @@ class CausalAttention(_Attention):
         if sharing > 1:
             query, *gates = (x.chunk(sharing, dim=1)[slice_index % sharing] for x in (query, *gates))
         return query, key, value, *gates
-
-
-def _first_past(key: Tensor, value: Tensor, lengths: list[int], window: int | None) -> tuple[Tensor, ...]:
-    parts = key, value, key.new_ones(len(key), dtype=torch.bool)
-    kept = ([sample[-(window or 0) :] for sample in x.split(lengths)] for x in parts)
-    return tuple(pad_sequence(samples, batch_first=True, padding_side="left") for samples in kept)
-
-
-def _attend_with_past(
-    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *past: Tensor
-) -> tuple[Tensor, ...]:
-    """Takes one more token of each sample. Returns their output, and the past with them."""
-    parts = key, value, key.new_ones(len(key), dtype=torch.bool)
-    grown = (torch.cat([old, new.unsqueeze(1)], dim=1) for old, new in zip(past, parts, strict=True))
-    keys, values, filled = (x[:, -(options.window or 0) :] for x in grown)
-    return attend_cache(query, keys, values, filled, options.scale), keys, values, filled
 
 
 class _OutputGate(Fusion):

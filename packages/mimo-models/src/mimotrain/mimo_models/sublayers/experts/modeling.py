@@ -10,7 +10,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import permute, unpermute
-from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
 
@@ -19,39 +18,23 @@ from ...layers.grouped_linear import GroupedColumnLinear, GroupedRowLinear, Grou
 from ...layers.kernels import Kernels
 from ...layers.tiling.tiles import Tiled, Tiles, each
 from ..mlp.modeling import FusedMLP, GatedActivation
+from . import Experts
+from .losses import Row
+from .router import Router
 from .tiled import through_experts
 
 
-def experts_builder() -> Callable[..., MoELayer]:
+def experts_builder(experts: Experts) -> Callable[..., MoELayer]:
     shared = partial(SharedExpert, submodules=Kernels().linears)
-    parts = MoESubmodules(experts=GroupedExperts, shared_experts=shared, router=Router)
+    parts = MoESubmodules(experts=GroupedExperts, shared_experts=shared, router=partial(Router, experts))
     return partial(MixtureOfExperts, submodules=parts)
-
-
-class Router(TopKRouter):
-    """megatron-core's router, which also tells its balancing loss. Its own tracker adds them up in no fixed order."""
-
-    balancing_losses: list[Tensor] | None = None
-    """If set, a forward pass adds the loss times the row's tokens, and those. Each rank of the row has a part."""
-
-    def routing(self, logits: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
-        # Without this, a layer that is recomputed would have the loss only in its backward pass, if there is one.
-        with torch.set_grad_enabled(torch.is_grad_enabled() or self.balancing_losses is not None):
-            return super().routing(logits, **kwargs)
-
-    def attach_and_log_load_balancing_loss(
-        self, probs: Tensor, coefficient: float, loss: Tensor, *args: object, **kwargs: object
-    ) -> Tensor:
-        if self.balancing_losses is not None:
-            total = loss.detach().double() * (len(probs) * self.tp_cp_group.size() / coefficient)
-            self.balancing_losses.append(torch.stack([total, total.new_full((), len(probs))]))
-        return super().attach_and_log_load_balancing_loss(probs, coefficient, loss, *args, **kwargs)
 
 
 class MixtureOfExperts(MoELayer):
     """megatron-core's layer. Its dispatcher waits for the device once, to learn how many tokens go to which rank."""
 
-    def forward(self, hidden_states: Tiled, **unused: object) -> Branch:
+    def forward(self, hidden_states: Tiled, attention_mask: Tensor, real_tokens: int) -> Branch:
+        self.router.row = Row(tuple(attention_mask.tolist()), real_tokens)
         if isinstance(hidden_states, Tiles):
             output = through_experts(self, hidden_states)
             if self.use_shared_expert:
@@ -70,7 +53,7 @@ class MixtureOfExperts(MoELayer):
 
 
 class SharedExpert(SharedExpertMLP, FusedMLP):
-    """megatron-core's shared expert and its gate, around our MLP."""
+    """megatron-core's shared expert and any gate, around our MLP."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It calls MLP in an old way.
@@ -78,7 +61,7 @@ class SharedExpert(SharedExpertMLP, FusedMLP):
 
     def forward(self, hidden_states: Tiled) -> Tiled:  # type: ignore[override]
         output, _ = FusedMLP.forward(self, hidden_states)
-        return each(_gated, output, hidden_states, self.gate_weight)
+        return output if self.gate_weight is None else each(_gated, output, hidden_states, self.gate_weight)
 
 
 def _gated(output: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:

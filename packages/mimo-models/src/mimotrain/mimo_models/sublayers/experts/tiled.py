@@ -3,22 +3,14 @@
 All tensor-parallel ranks route the same tokens, and each sends them to the ranks that hold its slices of the experts.
 """
 
-from typing import Any, cast
+from typing import cast
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import all_to_all
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.moe.moe_utils import (
-    compute_routing_scores_for_aux_loss,
-    switch_load_balancing_loss_func,
-    topk_routing_with_score_function,
-)
 from torch import Tensor
 
-from ...layers.main_grad import WeightGradients
-from ...layers.numerics import LayerConfig
 from ...layers.tiling.fixed import FixedTiling
 from ...layers.tiling.tiles import Tiled, Tiles, each, tensors_of
 
@@ -26,9 +18,7 @@ from ...layers.tiling.tiles import Tiled, Tiles, each, tensors_of
 def through_experts(layer: MoELayer, hidden: Tiles) -> Tiled:
     """Returns the weighted sum of the outputs of each token's routed experts."""
     logits = each(lambda x, weight: F.linear(x.flatten(0, 1).float(), weight.float()), hidden, layer.router.weight)
-    probs, chosen = each(_choose, logits, layer.config)
-    if layer.training and layer.config.moe_aux_loss_coeff:
-        probs = _with_balancing_loss(layer, logits, probs)
+    probs, chosen = layer.router.choose(logits)
     blocks = zip(hidden.tensors, tensors_of(chosen), strict=True)
     outputs = hidden.holding([_dispatch(layer, hidden.tiling, *block) for block in blocks])
     return each(_weighted_sum, outputs, probs)
@@ -36,45 +26,6 @@ def through_experts(layer: MoELayer, hidden: Tiles) -> Tiled:
 
 def _weighted_sum(by_choice: Tensor, probs: Tensor) -> Tensor:
     return (by_choice * probs.unsqueeze(2)).sum(1, keepdim=True).to(by_choice.dtype)
-
-
-@torch.enable_grad()  # Without it, megatron-core leaves the choices unsorted, and a recomputed pass would differ.
-def _choose(logits: Tensor, config: LayerConfig) -> tuple[Tensor, ...]:
-    """Returns each token's weights and its experts, both [tokens, choices]."""
-    return topk_routing_with_score_function(
-        logits, config.moe_router_topk, config.moe_router_pre_softmax, dense_output=True
-    )
-
-
-def _with_balancing_loss(layer: MoELayer, logits: Tiled, probs: Tiled) -> Tiled:
-    """Makes the backward pass of `probs` also that of each block's part of the row's balancing loss."""
-    config, tiling = layer.config, layer.config.tiling
-    topk, coefficient = config.moe_router_topk, config.moe_aux_loss_coeff
-    chosen, scores = each(compute_routing_scores_for_aux_loss, logits, topk, "softmax")
-    counts = torch.stack([block.sum(0) for block in tensors_of(chosen)]).sum(0)
-    if tiling.blocks.ranks > 1:
-        dist.all_reduce(counts, group=tiling.blocks.group)
-
-    def attach(probs: Tensor, scores: Tensor) -> Tensor:
-        tokens = len(scores) * tiling.blocks.size
-        loss = tokens * switch_load_balancing_loss_func(scores, counts, tokens, topk, len(counts), coefficient)
-        if (noted := layer.router.balancing_losses) is not None and tiling.slices.own.start == 0:
-            total = loss.detach().double() / coefficient
-            noted.append(torch.stack([total, total.new_full((), len(scores))]))
-        return _AddLoss.apply(probs, loss, config.numerics.weight_gradients)
-
-    return each(attach, probs, scores)
-
-
-class _AddLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, probs: Tensor, loss: Tensor, sums: WeightGradients) -> Tensor:
-        ctx.sums = sums
-        return probs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, grad.new_full((), 0.0 if ctx.sums.is_padding else 1.0), None
 
 
 def _dispatch(layer: MoELayer, tiling: FixedTiling, block: Tensor, chosen: Tensor) -> Tensor:
