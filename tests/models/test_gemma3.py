@@ -13,6 +13,7 @@ from test_qwen_whole_models import ONE_ROW, loaded, printed, saving_logits
 from whole_models import assert_gradients, our_ids, ragged_job, store_gemma, their_inputs, their_losses
 
 from mimotrain.mimo_models import ModelDescription, ModelError, ModelSettings, encoder_parameters, language_parameters
+from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError
 
 BITWISE = "numerics=bitwise bitwise.max_cp=2 bitwise.max_tp=2 bitwise.unit_tokens=100"
@@ -85,6 +86,30 @@ def test_a_run_resumes_in_another_layout_and_exports_to_its_class(job, tmp_path)
     answer = processor.decode(model.generate(**prompt, max_new_tokens=12)[0, start:], skip_special_tokens=True)
     question = ["--prompt", record["conversations"][0]["value"], "--image", job.parent / record["image"][0]]
     assert call("generate", tmp_path, *question, "--max-new-tokens", 12)[1].rstrip("\n") == printed(answer)
+
+
+def generated_logits(run, job, records):
+    """Runs `generate` on all questions in one batch, and returns the logits of each of its steps."""
+    from mimotrain.mimo_models.modules.language import LanguageModel
+    from mimotrain.pretrain.cli import main
+
+    found, last_logits = [], LanguageModel.last_logits
+    LanguageModel.last_logits = lambda *args: found.append(last_logits(*args)) or found[-1]
+    prompts = [record | {"conversations": record["conversations"][:1]} for record in records]
+    (job.parent / "prompts.json").write_text(json.dumps(prompts))
+    main(["generate", str(run), "--prompts", str(job.parent / "prompts.json"), "--max-new-tokens", "8"])
+    return torch.stack(found, dim=1)
+
+
+def test_generation_in_a_batch_has_the_logits_of_transformers(job, tmp_path):
+    train(job, "optimizer.lr=0 train.train_iters=1 data.valid=null", output=tmp_path)
+    (model, processor), records = loaded(job.parent / "model"), json.loads((job.parent / "train.json").read_text())
+    [found] = run_ranks(generated_logits, 1, tmp_path, job, records)
+    for record in records:
+        inputs, start = their_inputs(processor, record, job.parent)
+        prompt = {key: x[:, :start] if x.shape == inputs["input_ids"].shape else x for key, x in inputs.items()}
+        steps = model.generate(**prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True).logits
+        assert (found - torch.cat(steps)).abs().amax((1, 2)).min() < 1e-4  # The batch is sorted by length.
 
 
 @pytest.mark.long

@@ -106,7 +106,7 @@ GEMMA_TEXT = {
     "head_dim": 12,
     "query_pre_attn_scalar": 5,
     "sliding_window": 6,
-    "sliding_window_pattern": 3,
+    "sliding_window_pattern": 2,
     "rope_theta": 300.0,
     "rope_local_base_freq": 20.0,
     "rope_scaling": {"rope_type": "linear", "factor": 4.0},

@@ -88,6 +88,10 @@ def pin_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast) -> None:
         config |= {"model_input_names": tokenizer.model_input_names, "padding_side": tokenizer.padding_side}
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        # Only so does transformers 4 give a tokenizer attributes such as `image_token`, which processors read.
+        usual = PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
+        if named := {key: config[key] for key in tokenizer.special_tokens_map if key in config and key not in usual}:
+            config["extra_special_tokens"] = named
     if _rules(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) != _rules(tokenizer):
         # For some model types, transformers puts its own rules in place of the file's, unless there is an `auto_map`.
         # It then takes `tokenizer_class`. The code is only for those who load with trust_remote_code=True.
