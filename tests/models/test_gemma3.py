@@ -95,9 +95,9 @@ def generated_logits(run, job, records):
 
     found, last_logits = [], LanguageModel.last_logits
     LanguageModel.last_logits = lambda *args: found.append(last_logits(*args)) or found[-1]
-    prompts = [record | {"conversations": record["conversations"][:1]} for record in records]
-    (job.parent / "prompts.json").write_text(json.dumps(prompts))
-    main(["generate", str(run), "--prompts", str(job.parent / "prompts.json"), "--max-new-tokens", "8"])
+    prompts = [{"prompt": each["conversations"][0]["value"], "image": each.get("image")} for each in records]
+    (path := job.parent / "prompts.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    assert main(["generate", str(run), "--prompts", str(path), "--max-new-tokens", "8"]) == 0
     return torch.stack(found, dim=1)
 
 
@@ -105,11 +105,11 @@ def test_generation_in_a_batch_has_the_logits_of_transformers(job, tmp_path):
     train(job, "optimizer.lr=0 train.train_iters=1 data.valid=null", output=tmp_path)
     (model, processor), records = loaded(job.parent / "model"), json.loads((job.parent / "train.json").read_text())
     [found] = run_ranks(generated_logits, 1, tmp_path, job, records)
-    for record in records:
+    for ours, record in zip(found, records, strict=True):
         inputs, start = their_inputs(processor, record, job.parent)
         prompt = {key: x[:, :start] if x.shape == inputs["input_ids"].shape else x for key, x in inputs.items()}
         steps = model.generate(**prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True).logits
-        assert (found - torch.cat(steps)).abs().amax((1, 2)).min() < 1e-4  # The batch is sorted by length.
+        torch.testing.assert_close(ours, torch.cat(steps), atol=1e-4, rtol=0)
 
 
 @pytest.mark.long

@@ -85,8 +85,9 @@ CASES = {
     "qwen3_vl_moe": model("qwen3_vl_moe", tower("qwen3_vl"), num_experts=4, moe_ffn_hidden_size=24),
     "qwen3_vl_moe with square experts": functools.partial(_whole, store_qwen, "qwen3_vl_moe"),
     "qwen3_5_moe": functools.partial(_whole, store_qwen, "qwen3_5_moe"),
-    "gemma3": model("gemma3", tower("gemma3"), sliding_window=5, window_attn_skip_freq=3, query_pre_attn_scalar=3),
-    "pretrained gemma3": functools.partial(_whole, store_gemma, "gemma3"),
+    # An image must fit in the window, as the published ones do. Otherwise transformers 4 lets it see further back.
+    "gemma3": model("gemma3", tower("gemma3"), sliding_window=9, window_attn_skip_freq=3, query_pre_attn_scalar=3),
+    "pretrained gemma3": functools.partial(_whole, store_gemma, 9),
     "llava with gemma3": model("gemma3", tower("clip"), sliding_window=5, window_attn_skip_freq=3),
     "modules: dinov2": model(encoders=tower("dinov2", feature_layer=-2, projector={"type": "linear", "pool": 2})),
     "modules: clip and whisper": model(

@@ -105,7 +105,6 @@ GEMMA_TEXT = {
     "num_hidden_layers": 4,
     "head_dim": 12,
     "query_pre_attn_scalar": 5,
-    "sliding_window": 6,
     "sliding_window_pattern": 2,
     "rope_theta": 300.0,
     "rope_local_base_freq": 20.0,
@@ -115,15 +114,15 @@ GEMMA_TEXT = {
 """In the keys of the published configs."""
 
 
-def store_gemma(folder, kind="gemma3"):
-    """Saves a Gemma 3 whose images have more tokens than its window, and its processor. Returns the model."""
+def store_gemma(folder, window=6):
+    """Saves a Gemma 3 whose images have 9 tokens, and its processor. Returns the model."""
     torch.manual_seed(1)
     plain = load_tokenizer("bytes")
     plain.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=GEMMA_TOKENS)
     tokenizer.chat_template = _GEMMA_TEMPLATE
     config = transformers.Gemma3Config(
-        text_config=TEXT | GEMMA_TEXT | {"vocab_size": len(tokenizer)},
+        text_config=TEXT | GEMMA_TEXT | {"vocab_size": len(tokenizer), "sliding_window": window},
         vision_config=SIZES | {"hidden_size": 16, "image_size": 24, "patch_size": 4, "vision_use_head": False},
         mm_tokens_per_image=9,
         **{f"{role}_index": tokenizer.convert_tokens_to_ids(token) for role, token in GEMMA_TOKENS.items()},
