@@ -14,6 +14,12 @@ from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import Hook, default_forward_step, pretrain
 
 SMALL = "train.train_iters=3 batch.global_batch_size=4 batch.micro_batch_size=2 model.language.num_layers=2"
+LATENT = "precision=bf16 " + " ".join(
+    f"model.language.{key}"
+    for key in """architecture=deepseek_v3 num_query_groups=null q_lora_rank=8 kv_lora_rank=8 qk_head_dim=8 v_head_dim=8
+    qk_pos_emb_head_dim=8 num_experts=4 moe_router_num_groups=2 moe_router_group_topk=1 moe_z_loss_coeff=0.01
+    moe_router_load_balancing_type=seq_aux_loss moe_aux_loss_coeff=0.01""".split()  # noqa: SIM905
+)
 MODELS = {
     "bf16": "precision=bf16",
     "fp32": "",
@@ -26,6 +32,8 @@ MODELS = {
     "4 layers": "precision=bf16 model.language.num_layers=4",
     "windows": "precision=bf16 model.language.architecture=gemma3 model.language.sliding_window=8 "
     "model.language.window_attn_skip_freq=2 model.encoders.image.type=gemma3",
+    "latent": LATENT,
+    "tiled latent": f"{LATENT} numerics=bitwise bitwise.max_cp=2 bitwise.max_tp=2 batch.global_batch_size=1",
     "delta net": "precision=bf16 model.language.architecture=qwen3_5_moe model.language.num_experts=4 "
     "model.language.linear_attention_freq=2",
 }
@@ -35,6 +43,9 @@ CASES = [
     ("experts", 1, "", 2),
     ("delta net", 1, "", 2),
     ("bitwise", 1, "", 2),
+    ("latent", 1, "", 2),
+    long("latent", 2, "cp=2 full", 2),
+    long("tiled latent", 2, "tp=2 sp", 6),
     long("windows", 1, "", 2),
     long("windows", 2, "cp=2 full", 2),
     long("tiled experts", 2, "tp=2 sp", 6),  # One more for each block in each layer of experts.

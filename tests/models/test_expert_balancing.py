@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+import yaml
 from commands import call
 from harness import (
     TOLERANCE,
@@ -266,3 +267,20 @@ def test_the_hash_covers_the_bias(job):
         "expert_bias"
     }
     assert ours.steps[-1].weights_hash != theirs.steps[-1].weights_hash
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("clips", [None, [1, 0]], ids=["llava", "joined"])
+def test_behind_encoders_it_exports_as_one_model_that_keeps_the_bias_in_fp32(tmp_path, clips):
+    job = make_job(tmp_path, clips=clips)
+    outcome = train(job, SHORT, output="run")
+    for name, dtype in (("out", "float32"), ("half", "bfloat16")):
+        assert call("export", tmp_path / "run", tmp_path / name, "--dtype", dtype)[0] == 0
+    loader = transformers.AutoModelForCausalLM if clips else transformers.AutoModelForImageTextToText
+    model = loader.from_pretrained(tmp_path / "half", trust_remote_code=True, dtype=torch.bfloat16)
+    stored_biases = torch.stack([x for key, x in model.state_dict().items() if key.endswith("correction_bias")])
+    torch.testing.assert_close(stored_biases, biases(outcome), rtol=0, atol=0)
+    again = f"model.from_pretrained={tmp_path}/out optimizer.lr=0 model.language.moe_router_bias_update_rate=0"
+    (job.parent / "bare.yaml").write_text(json.dumps(yaml.safe_load(job.read_text()) | {"model": {}}))
+    again = train(job.parent / "bare.yaml", f"{again} train.train_iters=1")
+    assert again.evaluations[-1].valid_loss == pytest.approx(outcome.evaluations[-1].valid_loss, rel=1e-5)

@@ -144,13 +144,13 @@ def test_split_layers(axis):
 
 @pytest.mark.long
 def test_compiled_kernels():
-    cases = [("llama", {}), ("qwen3_moe", {})]
+    cases = [("llama", {}), ("qwen3_moe", {}), ("deepseek_v3", {})]
     assert_close_and_safe(*run_ranks(partial(language_ratios, compiled=True), 1, cases, {}, timeout=300))
 
 
 @pytest.mark.parametrize("axis", ["tp", long("cp"), long("ep")])
 def test_fixed_tiles(axis):
-    cases = [("qwen3", {"num_query_groups": 1}), ("qwen3_moe", {})]
+    cases = [("qwen3", {"num_query_groups": 1}), ("qwen3_moe", {}), ("deepseek_v3", {})]
     if axis != "tp":
         cases += [("qwen3_5_moe", {}), ("qwen3_moe", {"frozen": True}), ("qwen3_moe", {"lora": {"rank": 4}})]
     own = [case for case in cases if axis != "ep" or "moe" in case[0]]
@@ -162,7 +162,7 @@ def test_fixed_tiles(axis):
 def test_more_slices_than_ranks_and_key_heads(tp):
     more_heads = {"linear_num_key_heads": 4}
     cases = [("llama", {}), ("llama", {"hidden_dropout": 0.1}), ("qwen3_moe", {})]
-    cases += [("qwen3_5", more_heads), ("qwen3_5_moe", more_heads)]
+    cases += [("qwen3_5", more_heads), ("qwen3_5_moe", more_heads), ("deepseek_v3", {})]
     assert_close_and_safe(run_ranks(partial(language_ratios, tiles=(4, 1)), tp, cases, {"tp": tp}, timeout=300)[0])
 
 

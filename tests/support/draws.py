@@ -147,6 +147,8 @@ def _model_features(config):
         "LoRA": bool(language.lora),
         **{f"top-{k}": bool(language.num_experts) and language.moe_router_topk == k for k in (1, 2, 3)},
         "balancing loss": language.moe_aux_loss_coeff > 0,
+        "balancing by sample": language.moe_router_load_balancing_type == "seq_aux_loss",
+        "z-loss": bool(language.moe_z_loss_coeff),
         "frozen parts": any(part.frozen for part in [*modules, *(encoder.projector for encoder in encoders)]),
         "text only": not kinds,
         **{kind: kind in kinds for kind in ("clip", "whisper")},

@@ -13,7 +13,7 @@ TOWERS = {
     "qwen3_5": "qwen3_5",
     "qwen3_5_moe": "qwen3_5",
 }
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *TOWERS]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", *TOWERS]
 STEPS = 3
 
 
@@ -35,6 +35,14 @@ def trained_or_frozen(rng, frozen):
 def experts(rng, family, heads):
     values = {"num_experts": rng.choice([4, 6]), "moe_router_topk": rng.choice([1, 2, 2, 3])}
     values["moe_aux_loss_coeff"] = rng.choice([0, 0.1, 0.1])
+    if values["moe_aux_loss_coeff"] and chance(rng, 0.5):
+        values["moe_router_load_balancing_type"] = "seq_aux_loss"
+    values["moe_z_loss_coeff"] = rng.choice([None, 0.01])
+    if family == "deepseek_v3":
+        inner, groups = width(rng, heads), rng.choice([1, 2, values["num_experts"] // 2])
+        values |= {"moe_ffn_hidden_size": inner, "moe_shared_expert_intermediate_size": inner * rng.choice([1, 2])}
+        values |= {"moe_router_num_groups": groups, "moe_router_group_topk": rng.randint(1, groups)}
+        values["moe_router_topk_scaling_factor"] = 2.5
     if family.endswith("moe"):
         values["moe_ffn_hidden_size"] = width(rng, heads)
     if family == "qwen3_moe":
@@ -60,6 +68,17 @@ def language_model(rng, family):
         values |= {"hidden_size": width(rng, heads), "kv_channels": head_size}
     if family.endswith("moe") or (family in ("llama", "mistral", "qwen2", "qwen3") and chance(rng, 0.3)):
         values |= experts(rng, family, heads)
+    if family == "deepseek_v3":
+        values |= experts(rng, family, heads) | {
+            "moe_layer_freq": rng.choice([1, [0] + [1] * (values["num_layers"] - 1)]),
+            "num_query_groups": None,
+            "kv_channels": None,
+            "q_lora_rank": rng.choice([None, 7, 40]),
+            "kv_lora_rank": rng.choice([5, 18]),
+            "qk_head_dim": rng.choice([3, 6]),
+            "qk_pos_emb_head_dim": rng.choice([2, 6]),
+            "v_head_dim": rng.choice([5, 12, 14]),
+        }
     if family.startswith("qwen3_5"):
         key_heads = rng.choice([heads // 2, heads])
         values |= {
@@ -72,7 +91,8 @@ def language_model(rng, family):
             "linear_value_head_dim": rng.choice([5, 6]),
         }
     if chance(rng, 0.25) and "frozen" not in values:
-        values["lora"] = {"rank": rng.choice([2, 3, 5])} | rng.choice([{}, {}, {"targets": ["q_proj", "v_proj"]}])
+        some = ["kv_a_proj_with_mqa", "o_proj"] if family == "deepseek_v3" else ["q_proj", "v_proj"]
+        values["lora"] = {"rank": rng.choice([2, 3, 5])} | rng.choice([{}, {}, {"targets": some}])
     return values
 
 

@@ -100,6 +100,11 @@ class Sublayer[S: TransformerSettings](ABC):
         return sum(tensor.size for tensor in self.tensors().values() if tensor.is_matrix)
 
     @property
+    def narrow_values(self) -> float:
+        """Those of `saved_values` that lie between whole layers. On tiles, they are too narrow for tp to share."""
+        return 0
+
+    @property
     def pair_flops(self) -> int:
         """The forward pass's FLOPs for each pair of a token and one that it attends to."""
         return 0

@@ -88,12 +88,19 @@ class LatentAttention(Sublayer[LatentAttentionSettings]):
     def pair_flops(self) -> int:
         return 2 * self.settings.num_attention_heads * (self.key_size + self.settings.v_head_dim)
 
+    @property
+    def narrow_values(self) -> float:
+        normed = self.settings.kv_lora_rank + (self.settings.q_lora_rank or 0)
+        return normed + self.settings.qk_pos_emb_head_dim + self._saved_input(normed)
+
     def saved_values(self, tp: int, cp: int, tiled: bool) -> float:
         settings = self.settings
         width, heads = settings.hidden_size, settings.num_attention_heads
-        normed = settings.kv_lora_rank + (settings.q_lora_rank or 0)
-        down = width + normed + settings.qk_pos_emb_head_dim + self._saved_input(width + normed)
-        # The kernel takes one head size, and each rank gathers the whole row's keys and values.
-        kernel = heads * max(self.key_size, settings.v_head_dim) * (2 + 2 * cp)
+        down = width + self._saved_input(width) + self.narrow_values
+        size = max(self.key_size, settings.v_head_dim)  # The kernel takes one size, and so gets a padded copy.
+        kernel = 4 * heads * size
+        if cp > 1:  # Each rank gathers the whole row's keys and values, and keeps them beside that copy.
+            row = self.key_size + settings.v_head_dim + (size if self.key_size != settings.v_head_dim else 0)
+            kernel = heads * (2 * size + cp * row)
         is_copied = cp > 1 or settings.v_head_dim < self.key_size
         return (down + kernel + (self._saved_input(heads * settings.v_head_dim) if is_copied else 0)) / tp
