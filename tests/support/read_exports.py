@@ -35,7 +35,10 @@ def read(folder):
             found |= {f"{module.parent.name}.{key}": x for key, x in _read_encoder(module.parent).items()}
         return found
     if (folder / "processor_config.json").exists():
-        exec(card_code(folder, str(folder)), card := {})
+        code = card_code(folder, str(folder))
+        if transformers.__version__.startswith("4."):  # As the card says.
+            code = code.replace('backend="torchvision"', "use_fast=True")
+        exec(code, card := {})
         model, processor = load(transformers.AutoModelForImageTextToText, folder), card["processor"]
         content = [{"type": "image", "image": PICTURE}, {"type": "text", "text": "What are 12 cafés?"}]
     else:
