@@ -11,7 +11,7 @@ import transformers
 from commands import call
 from harness import assert_same, configured, conversation, joined, long, make_job, parallel, reference, train
 from PIL import Image
-from pretrained import SIZES, TEXT, stored
+from pretrained import SIZES, stored
 from safetensors.torch import load_file
 from whole_models import SHAPES, assert_gradients, ragged_job, store_smolvlm, their_losses, write_video
 
@@ -287,8 +287,8 @@ def test_what_cannot_work_is_refused_by_name(own, overrides, message):
 
 
 def test_an_unknown_model_is_refused_with_the_known_ones(tmp_path):
-    transformers.AutoConfig.for_model("gemma", **TEXT).save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match=r"model_type gemma, which is not implemented.*idefics3.*llava.*smolvlm"):
+    transformers.AutoConfig.for_model("paligemma").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"model_type paligemma, for which .* no causal.*idefics3.*llava.*smolvlm"):
         load_config("digits", [f"model.from_pretrained={tmp_path}"])
 
 

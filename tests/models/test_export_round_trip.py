@@ -75,10 +75,10 @@ def test_a_class_that_cannot_go_along_leaves_the_modules_folders(tmp_path):
         configured(with_model(job, {"from_pretrained": str(tmp_path / "out")}))
 
 
-def test_a_qwen2_moe_with_a_shared_expert_is_refused(tmp_path):
+def test_a_qwen2_moe_with_a_shared_expert_is_not_native(tmp_path):
     transformers.Qwen2MoeConfig().save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match="shared_expert_intermediate_size 5632"):
-        load_config("text", [f"model.from_pretrained={tmp_path}"])
+    language = load_config("text", [f"model.from_pretrained={tmp_path}"]).model.language
+    assert language.architecture == "transformers" and "shared_expert_intermediate_size 5632" in language.family.tier[0]
 
 
 def test_a_tower_s_config_cannot_name_code(tmp_path):

@@ -85,10 +85,13 @@ def test_weights_in_a_pickle_file(tmp_path):
         ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type dynamic"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, more, message):
+def test_what_no_native_family_implements_takes_the_second_tier_or_is_refused_by_name(tmp_path, kind, more, message):
     transformers.AutoConfig.for_model(kind, **TEXT | more).save_pretrained(tmp_path)
+    source = f"model.language.from_pretrained={tmp_path}"
+    language = load_config("text", [source]).model.language
+    assert language.architecture == "transformers" and message in language.family.tier[0]
     with pytest.raises(ConfigError, match=f"{message}, which is not implemented"):
-        load_config("text", [f"model.language.from_pretrained={tmp_path}"])
+        load_config("text", [source, "model.language.architecture=llama"])
 
 
 @pytest.mark.parametrize(

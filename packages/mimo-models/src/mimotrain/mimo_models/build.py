@@ -11,14 +11,13 @@ from .families.base.exported_classes import exported_buffers
 from .families.base.towers import MegatronTower
 from .layers.fusion import Fusion
 from .layers.numerics import LayerNumerics
-from .lora.convert import add_adapters, add_token_rows, with_new_adapters
+from .lora.convert import with_new_adapters
 from .modules.encoder import Encoder
-from .modules.language import LanguageModel
 from .modules.megatron_encoder import MegatronEncoder
 from .modules.replicated_encoder import ReplicatedEncoder
 from .modules.specs import BuildOptions
 from .parameters.initial import constructed_weights, initial_weights
-from .parameters.pieces import WeightSource, fill, pieces_of
+from .parameters.pieces import WeightSource, fill, fill_buffers, pieces_of
 from .parameters.pretrained import pretrained_weights
 from .parameters.tensors import in_slices
 from .sublayers.experts.balancing import fill_expert_biases
@@ -53,18 +52,17 @@ def build_module(
     numerics = options.numerics or LayerNumerics()
     options, seed_layer = replace(options, numerics=numerics), options.seed_layer or numerics.layer_seeder(name)
     chunks: list[Any]
+    language = description.settings.language
     if name == "language":
-        chunks = [LanguageModel(description, groups, options, index) for index in range(options.chunks)]
+        chunks = language.family.build(description, groups, options, device)
     else:
         family = description.settings.encoders[name].family
         kind = MegatronEncoder if isinstance(family, MegatronTower) else ReplicatedEncoder
         chunks = [kind(description, name, groups, options)]
     for chunk in chunks:
         specs = in_slices(chunk.tensor_specs(), chunk.config.tiling.slices.size)
-        if isinstance(chunk, LanguageModel) and chunk.settings.lora:
-            specs = add_adapters(chunk, specs, chunk.settings.lora)
-            if description.new_tokens:
-                specs = {**specs, **add_token_rows(chunk, description.new_tokens)}
+        if name == "language" and language.lora:
+            specs = language.family.add_adapters(chunk, specs, description.new_tokens)
         chunk.pieces = pieces_of(chunk, {key: spec.below(name) for key, spec in specs.items()}, groups)
         for parameter in chunk.parameters():  # Buffers, such as rotary frequencies, keep their precision.
             parameter.data = parameter.data.to(options.dtype)
@@ -81,6 +79,8 @@ def build_module(
                 chunk.set_buffers(exported_buffers(chunk.settings, name))
         if weights:
             fill_expert_biases(chunk, weights, device)
+        if weights and name == "language" and language.family.buffer_names:
+            fill_buffers(chunk.own_buffers(), weights)
         if options.feature_cache and isinstance(chunk, Encoder) and chunk.settings.frozen:
             chunk.keep_features(options.feature_cache)
     return chunks

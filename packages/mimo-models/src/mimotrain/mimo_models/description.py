@@ -36,12 +36,7 @@ class ModelDescription:
                 f"model.language.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} tokens. "
                 "Raise it, or leave it out to use the tokenizer's size."
             )
-        if (window := language.sliding_window) and seq_length > window and not language.family.has_windows:
-            raise ModelError(
-                f"the language model has a sliding_window of {window} tokens, which architecture "
-                f"{language.architecture} lacks{' with these experts' if language.num_experts else ''}. "
-                f"It makes no difference up to data.seq_length={window}, and that is {seq_length}."
-            )
+        language.family.check_length(seq_length)
         if own_output_layer is None and language.from_pretrained and language.share_embeddings_and_output_weights:
             from .huggingface.adapter_weights import weights_differ
 
@@ -54,6 +49,8 @@ class ModelDescription:
         return self.settings.language.share_embeddings_and_output_weights and not self.own_output_layer
 
     def padded_vocab_size(self, tp: int) -> int:
+        if self.settings.language.family.whole_because:
+            return self.vocab_size
         multiple = self.settings.language.make_vocab_size_divisible_by * tp
         return math.ceil(self.vocab_size / multiple) * multiple
 

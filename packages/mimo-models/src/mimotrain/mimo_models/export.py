@@ -141,25 +141,16 @@ class Export:
 
     def _whole_family(self) -> type[WholeFamily] | None:
         language, encoders = self.description.settings.language, list(self.description.settings.encoders.values())
-        if not language.family.exports or len(encoders) != 1:
+        if not (language.family.exports and language.family.fits_whole_models) or len(encoders) != 1:
             return None
         wholes, tokens = WholeFamily.registry.values(), self.tokenizer.get_added_vocab()
         return next((whole for whole in wholes if whole.can_export(language, encoders[0], tokens)), None)
 
     def _write_language(self, folder: Path) -> list[str]:
-        language, encoders = self.description.settings.language, self.description.settings.encoders.values()
+        language = self.description.settings.language
         self.tokenizer.save_pretrained(folder)
         if language.family.exports:
-            config = self._text_config()
-            notes = [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer."]
-            if language.mrope_sections and any(encoder.family.media_class.mrope for encoder in encoders):
-                recorded = RecordedLanguage(architecture=language.architecture, mrope_section=language.mrope_sections)
-                setattr(config, CONFIG_KEY, recorded.model_dump())
-                notes.append(f"{folder.name}: that class does not give media the M-RoPE positions of training.")
-            maps = {"language": language.family.weight_map}
-            self._save(
-                lambda: transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False), maps, folder
-            )
+            notes = language.family.save(self, folder)
         else:
             self._save_under_our_names("language.", folder / "model.safetensors")
             kind = language.architecture
@@ -169,6 +160,19 @@ class Export:
             (folder / NO_CLASS_FILE).write_text(f"{cause} {_NEW_STAGE}\n")
             notes = [f"{folder.name}: {cause}"]
         saved_folder.pin_tokenizer(folder, self.tokenizer)
+        return notes
+
+    def save_mapped_language(self, folder: Path) -> list[str]:
+        """Saves a native language model alone, by its family's `weight_map`, and returns notes for the user."""
+        language, encoders = self.description.settings.language, self.description.settings.encoders.values()
+        config = self._text_config()
+        notes = [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer."]
+        if language.mrope_sections and any(encoder.family.media_class.mrope for encoder in encoders):
+            recorded = RecordedLanguage(architecture=language.architecture, mrope_section=language.mrope_sections)
+            setattr(config, CONFIG_KEY, recorded.model_dump())
+            notes.append(f"{folder.name}: that class does not give media the M-RoPE positions of training.")
+        maps = {"language": language.family.weight_map}
+        self._save(lambda: transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False), maps, folder)
         return notes
 
     def _write_encoder(self, name: str, folder: Path) -> list[str]:
@@ -229,7 +233,7 @@ class Export:
             "max_position_embeddings": max(language.max_position_embeddings or 0, description.seq_length),
             "share_embeddings_and_output_weights": description.tied_embeddings,
         }
-        family = language.model_copy(update=trained).family
+        family = language.model_copy(update=trained).native
         return (family.text_config if as_part else family.config)(
             vocab_size=description.vocab_size,
             **{key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},

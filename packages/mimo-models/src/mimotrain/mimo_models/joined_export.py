@@ -31,7 +31,6 @@ from .standalone import own_classes
 from .standalone.configuration import JoinedConfig
 from .standalone.decoding import MARKERS
 from .standalone.frames import FramesProcessor
-from .standalone.modeling import JoinedForCausalLM
 from .standalone.processing import JoinedProcessor
 from .standalone.projectors import plain_projector
 
@@ -54,13 +53,15 @@ class JoinedExport:
             {"name": name} | {part: self.code.describe(each) for part, each in self._parts(name).items()}
             for name in self.settings.encoders
         ]
+        model_class, values = self.settings.language.family.joined_class()
         text = json.loads((folder / "language/config.json").read_bytes())
-        classes = {"AutoConfig": JoinedConfig, "AutoModelForCausalLM": JoinedForCausalLM}
+        classes = {"AutoConfig": JoinedConfig, "AutoModelForCausalLM": model_class}
         config = {
             "model_type": JOINED,
-            "architectures": [JoinedForCausalLM.__name__],
+            "architectures": [model_class.__name__],
             "auto_map": {key: self.code.auto_name(kind) for key, kind in classes.items()},
-            **{key: text[key] for key in ("dtype", "tie_word_embeddings")},
+            **{key: text[key] for key in ("dtype", "tie_word_embeddings") if key in text},
+            **values,
             "text_config": text,
             "encoders": encoders,
             "mrope_axes": self._mrope_axes(),

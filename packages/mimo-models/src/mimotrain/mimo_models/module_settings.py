@@ -73,6 +73,10 @@ class TransformerSettings(Settings):
         except UnsupportedOption as error:
             raise ModelError(f"{source} has {error}") from None
 
+    def stated_by(self, source: str) -> dict[str, Any]:
+        """Returns what `read_pretrained` does, for a module that is to be of the same kind as this one."""
+        return self.read_pretrained(source)
+
     def check_pretrained(self, key: str) -> None:
         """Raises unless these settings, which a config has under `key`, describe their `from_pretrained`."""
         source = str(self.from_pretrained)
@@ -82,10 +86,12 @@ class TransformerSettings(Settings):
                 f"{source} has a quantization_config, and weights that are quantised ({method or 'in some way'}) "
                 "cannot be trained. Convert them to bf16, and remove that key from config.json."
             )
-        ours, theirs = dict(self) | self.derived, self.read_pretrained(source)
+        ours, theirs = dict(self) | self.derived, self.stated_by(source)
         for name in sorted(theirs.keys() - self._free_keys(theirs)):
             if ours[name] != theirs[name]:
-                raise ModelError(f"{key}.{name} is {ours[name]}, but {source} has {theirs[name]}. Give that value.")
+                raise ModelError(
+                    f"{key}.{name} is {ours[name]!s:.200}, but {source} has {theirs[name]!s:.200}. Give that value."
+                )
 
     def _free_keys(self, pretrained: dict[str, Any]) -> set[str]:
         """Returns the keys for which a pretrained model's values are only defaults."""

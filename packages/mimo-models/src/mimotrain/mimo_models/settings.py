@@ -8,6 +8,7 @@ from .errors import ModelError as ModelError
 from .families.base.encoder_settings import EncoderSettings as EncoderSettings
 from .families.base.exported_classes import has_exported_projector
 from .families.base.language_settings import LanguageSettings as LanguageSettings
+from .families.base.native import transformer_splits
 from .families.base.towers import ReplicatedTower
 from .families.base.whole import WholeFamily
 from .huggingface.export_sources import with_module_sources
@@ -87,20 +88,20 @@ class ModelSettings(Settings):
         types |= {f"model.encoders.{name}.projector.type": e.projector.type for name, e in self.encoders.items()}
         return {key: kind for key, kind in types.items() if ":" in kind}
 
+    @property
+    def remote_code(self) -> list[str]:
+        """The classes that the pretrained language model brings along, and that building it would run."""
+        return self.language.family.remote_code
+
     def split_sizes(self, name: str) -> dict[str, int]:
         """Returns the sizes that tensor parallelism splits in the module called `name`, by their keys."""
-        module = self.module(name)
-        if isinstance(module.family, ReplicatedTower):
+        if name == "language":
+            return self.language.family.split_sizes()
+        encoder, key = self.encoders[name], f"model.encoders.{name}"
+        if isinstance(encoder.family, ReplicatedTower):
             return {}
-        key = "model.language" if name == "language" else f"model.encoders.{name}"
-        sizes = {f"{key}.num_attention_heads": module.num_attention_heads}
-        own = module.family.sublayers if isinstance(module, LanguageSettings) else module.family.block.sublayers
-        for sublayer in own:
-            sizes |= {f"{key}.{field}": size for field, size in sublayer.split_sizes().items()}
-        sizes[f"{key}'s key and value width"] = 2 * module.kv_heads * module.head_size
-        if name != "language":
-            sizes[f"{key}.projector's width, model.language.hidden_size"] = self.language.hidden_size
-        return sizes
+        sizes = transformer_splits(key, encoder, encoder.family.block.sublayers)
+        return sizes | {f"{key}.projector's width, model.language.hidden_size": self.language.hidden_size}
 
     @model_validator(mode="after")
     def _check_modules(self) -> Self:

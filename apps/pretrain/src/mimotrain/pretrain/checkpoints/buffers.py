@@ -1,7 +1,8 @@
-"""Saves and restores the buffers of the user's own encoders and projectors, and notices when training changes one."""
+"""Saves and restores the buffers of the user's classes and of transformers' decoders, and notices any change."""
 
 import io
 from collections.abc import Iterator, Mapping
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -9,13 +10,21 @@ from mimotrain.mimo_models import Buffer, Buffers, has_same_bits
 from mimotrain.pgroups import World
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.store import Checkpoint
-from mimotrain.pretrain.runtime.rank_context import encoder_of
 from mimotrain.pretrain.terminal import warn
 from mimotrain.schedules import ParallelModule
 
 _FILE = "buffers.pt"
 
 type Modules = Mapping[str, ParallelModule]
+
+
+@runtime_checkable
+class _HoldsBuffers(Protocol):
+    """A chunk whose buffers do not follow from its settings."""
+
+    def own_buffers(self) -> Buffers: ...
+
+    def set_buffers(self, buffers: Buffers, /) -> None: ...
 
 
 def stored_buffers(checkpoint: Checkpoint | None) -> Buffers:
@@ -34,8 +43,8 @@ def restore_buffers(modules: Modules, start: StartingPoint) -> None:
     """Gives the checkpoint's buffers to this rank's modules that come from it."""
     stored = starting_buffers(start)
     for name, module in modules.items():
-        if name != "language" and name in start.modules:
-            encoder_of(module).set_buffers(stored)
+        if name in start.modules and isinstance(chunk := module.unwrapped[0], _HoldsBuffers):
+            chunk.set_buffers(stored)
     if lacking := [name for name in _first_copies(modules) if _module(name) in start.modules and name not in stored]:
         warn(
             f"the checkpoint has no values for the buffers {', '.join(lacking)}, so they are as their class makes "
@@ -94,9 +103,9 @@ class BufferWatch:
 
 
 def _held(modules: Modules) -> Iterator[tuple[str, Buffer]]:
-    for name, module in modules.items():
-        if name != "language":
-            yield from encoder_of(module).own_buffers().items()
+    for module in modules.values():
+        if isinstance(chunk := module.unwrapped[0], _HoldsBuffers):
+            yield from chunk.own_buffers().items()
 
 
 def _first_copies(modules: Modules) -> dict[str, Buffer]:

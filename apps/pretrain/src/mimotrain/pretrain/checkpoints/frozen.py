@@ -145,7 +145,7 @@ def starting_source(model: ModelSettings, module: str, source: str | None, seed:
     def opener() -> Read:
         own = model.module(module).model_copy(update={"from_pretrained": source})
         if source:  # A stage may compute something else with the same weights.
-            theirs = own.read_pretrained(source)
+            theirs = own.stated_by(source)
             own = own.model_copy(
                 update={key: theirs[key] for key in theirs if role_of(key, type(own)) is Role.FUNCTION}
             )
@@ -162,6 +162,8 @@ def _checkpoint_source(folder: Path, config: Config, asking: tuple[Path, ...]) -
     def opener() -> Read:
         checkpoint = store.find_at(folder, "the checkpoint", Manifest.altered_files)
         reader, manifest = WeightReader(checkpoint, config, asking), checkpoint.manifest
+        if manifest.config.model.remote_code != config.model.remote_code:
+            raise ConfigError("its language model has other code.")
         weights = StoredWeights(manifest.config.model.language, manifest.new_tokens, set(reader.names), reader.whole)
 
         def read(name: str, shape: torch.Size) -> Iterator[Tensor]:

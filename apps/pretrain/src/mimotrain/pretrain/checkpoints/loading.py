@@ -76,7 +76,7 @@ def load_model(
                 stored.pop("language", None)
             boxes = weight_boxes(stored)
             reader.fill(boxes, partial(work.report, "Loading the checkpoint's weights, MB"))
-            restore_buffers(stored, start)
+            restore_buffers(modules, start)
             context.finish_loading(stored)
     return LoadedModel(description, modules, reader, set(map(_address, boxes)))
 

@@ -12,6 +12,7 @@ from mimotrain.pretrain.checkpoints.places import Places
 from mimotrain.pretrain.config import Config, ConfigError, load
 from mimotrain.pretrain.config.overrides import parse_overrides
 from mimotrain.pretrain.config.paths import exists, locate_paths, paths_in
+from mimotrain.pretrain.config.tier import check_remote_code
 
 type Values = dict[str, object]
 
@@ -31,7 +32,8 @@ def load_config(
     The config.yaml in a run's folder stands for that run, wherever it lies. If `output_dir` has a checkpoint, its run's
     files are found again, and sizes come from its copy of a pretrained model's config. `resume=False` leaves that out.
 
-    `trust_code` lets an export in `model.from_pretrained` name the user's classes that it carries.
+    `trust_code` lets an export in `model.from_pretrained` name the user's classes that it carries, and a
+    pretrained language model bring the code that its `auto_map` names.
     """
     path, changes = load.find_config(name_or_path), parse_overrides(overrides)
     values = load.read_values(path)
@@ -47,8 +49,11 @@ def load_config(
         values = _with_own_export(resumed, values)
     values = load.with_export_spelt_out(values, trust_code)
     if checkpoint := resumed or _pretrained_checkpoint(values):
-        return _completed_from(checkpoint, values, is_resumed=bool(resumed))
-    return load.validated(values)
+        config = _completed_from(checkpoint, values, is_resumed=bool(resumed))
+    else:
+        config = load.validated(values)
+    check_remote_code(config.model, trust_code)
+    return config
 
 
 def with_stored_files(config: Config) -> Config:

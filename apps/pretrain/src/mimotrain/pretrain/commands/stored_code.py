@@ -1,6 +1,6 @@
 """The one gate for code that a run folder names: a run may come from anyone, so its code is not run unasked.
 
-An `auto_map` and a data set's script need no gate, because they are never run. `load_config` gates an export's.
+A data set's script needs no gate, because it is never run. `load_config` gates an export's code, and an `auto_map`'s.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from mimotrain.data_collate import list_sources
 from mimotrain.pretrain.checkpoints.run_config import is_stored
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.config.load import find_config
+from mimotrain.pretrain.config.tier import check_remote_code
 
 
 class Code(Enum):
@@ -37,6 +38,7 @@ def check_stored_code(args: argparse.Namespace, origin: str | Path, config: Conf
     """Raises if `config`, which a run stored at `origin`, names `needed` code that the user has not asked for."""
     if args.trust_code:
         return
+    check_remote_code(config.model, trust_code=False)
     named = {key: name for kind, key, name in _named_code(config) if kind in needed}
     if unasked := {key: name for key, name in named.items() if not _is_given(key, name, args.overrides)}:
         listing = "".join(f"\n  {key}={name}" for key, name in unasked.items())

@@ -46,9 +46,10 @@ class VirtualLayout:
             for name, shape in shapes.items()
             if shape.split_by_tp
         }
+        usual_cp = 1 if shapes["language"].whole else 1 << ((seq_length - 1) // _TOKENS_PER_CP_RANK).bit_length()
         return cls(
             max_tp=max(tp for sizes in allowed.values() for tp in sizes),
-            max_cp=settings.max_cp or 1 << ((seq_length - 1) // _TOKENS_PER_CP_RANK).bit_length(),
+            max_cp=settings.max_cp or usual_cp,
             unit_tokens=settings.unit_tokens or seq_length,
             slices={name: math.lcm(*sizes) for name, sizes in allowed.items()},
         )

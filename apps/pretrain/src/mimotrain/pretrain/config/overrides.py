@@ -98,6 +98,10 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
             yield from (_TOWER, "parallel.encoders.image", "optimizer.modules.image")
     if overrides.get("model.from_pretrained") or overrides.get("model.language.from_pretrained"):
         yield from _old_tokenizer(tree, folder)
+        if OmegaConf.select(tree, "model.language.init_method_std") and _is_not_native(
+            overrides
+        ):  # It refuses the key, which a stored native run may have.
+            yield "model.language.init_method_std"
     for key, value in overrides.items():
         module, _, name = key.rpartition(".")
         if name == "from_pretrained" and value and _MODULE.fullmatch(module):
@@ -118,6 +122,19 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
     unrelated = own_data and _is_builtin(OmegaConf.select(tree, "data.valid"))
     if overrides.get("data.valid") is None and (unrelated or "data.valid" in overrides):
         yield from ("data.valid", "train.eval_interval")
+
+
+def _is_not_native(overrides: Mapping[str, object]) -> bool:
+    """Tells whether the overrides name a pretrained language model that runs as transformers' own module."""
+    source = os.path.expanduser(
+        str(overrides.get("model.language.from_pretrained") or overrides["model.from_pretrained"])
+    )
+    values = {"from_pretrained": source, "architecture": overrides.get("model.language.architecture")}
+    try:
+        language = LanguageSettings.model_validate({key: value for key, value in values.items() if value})
+    except ValueError:  # It is raised again when the config is checked.
+        return False
+    return bool(language.family.whole_because)
 
 
 def _separate_modules(source: str) -> list[str]:

@@ -16,6 +16,7 @@ from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.roles import SetsUpRun, ShapesWeights, SteersTraining
 from mimotrain.pretrain.config.section import Count, PositiveCount, Section
 from mimotrain.pretrain.config.shapes import module_shapes
+from mimotrain.pretrain.config.tier import check_tier
 
 
 def _fields(section: object) -> dict[str, object]:
@@ -214,6 +215,11 @@ class Config(Section):
                 axis = "tp" if layout.tp > 1 else "pp"
                 why = f"type {self.model.encoders[name].type}, which each rank holds whole"
                 raise ValueError(f"parallel.encoders.{name}.{axis} does not work with {why}. Use dp")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tier(self) -> Self:
+        check_tier(self.model, self.parallel, self.bitwise, self.performance.model_dump())
         return self
 
     @model_validator(mode="after")

@@ -30,10 +30,10 @@ def _other_settings(source: str, config: Config, reader: WeightReader) -> str | 
         for name in ("language", *model.encoders):
             module = model.module(name)
             try:
-                stated = module.read_pretrained(source)
+                stated = module.stated_by(source)
             except ModelError as error:
                 return str(error) if name == "language" else f"it does not hold the encoder {name}."
-            if stated != module.read_pretrained(str(module.from_pretrained)):
+            if stated != module.stated_by(str(module.from_pretrained)):
                 return f"its config is not the one that {name} started from."
             try:
                 module.check_pretrained(name)

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from mimotrain.data_collate import ModalityInput, end_of_turn_ids
-from mimotrain.mimo_models import Generation, Prompt
+from mimotrain.mimo_models import Prompt
 from mimotrain.pretrain.inference.decoding import Decoding, Sampling
 from mimotrain.pretrain.runtime.rank_context import encoder_of
 from mimotrain.pretrain.runtime.session import Session
@@ -65,8 +65,8 @@ class Answerer:
         sampling = self._decoding.sampling
         sampler = Sampler(sampling, batch) if sampling else None
         answers, going = [Answer([], whole=False) for _ in batch], list(range(len(batch)))
-        model = cast(Any, self._session.modules["language"].unwrapped[0])
-        with contextlib.closing(Generation(model)) as generation:
+        family, model = self._session.config.model.language.family, self._session.modules["language"].unwrapped[0]
+        with contextlib.closing(family.generation(model)) as generation:
             logits = generation.start([each.prompt for each in batch])
             while True:
                 chosen = sampler.draw(logits, going) if sampler else logits.argmax(1)

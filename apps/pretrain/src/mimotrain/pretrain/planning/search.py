@@ -124,6 +124,8 @@ def _tps(job: Job) -> list[int]:
 
 
 def _cps(job: Job) -> list[int]:
+    if module_shapes(job.config.model)["language"].whole:
+        return [1]
     return [cp for cp in _POWERS if cp == 1 or job.samples.tokens >= 1024 * cp]
 
 
@@ -144,7 +146,8 @@ def _layouts(job: Job) -> Iterator[Layout]:
         cps = [cp for cp in range(1, job.virtual.max_cp + 1) if job.virtual.max_cp % cp == 0]
     least_row = math.ceil(job.samples.longest / _ROW_STEP) * _ROW_STEP  # A shorter one would save no memory.
     most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
-    for tp, cp, pp, dp in itertools.product(tps, cps, range(1, language.layers + 1), replicas):
+    pps, fsdp = ([1], "torch_fsdp2") if language.whole else (range(1, language.layers + 1), "megatron_fsdp")
+    for tp, cp, pp, dp in itertools.product(tps, cps, pps, replicas):
         spare = job.ranks - tp * cp * pp * dp
         if not 0 <= spare <= most_spare:
             continue
@@ -169,7 +172,7 @@ def _layouts(job: Job) -> Iterator[Layout]:
             if pp > 1 and dp > 1 and ep == 1:
                 yield replace(layout, order=_DP_LAST_ORDER)
             if pp == 1 and dp * cp > 1 and not encoders and not job.config.is_bitwise:
-                yield replace(layout, data_parallel="megatron_fsdp")
+                yield replace(layout, data_parallel=fsdp)
 
 
 def _placements(job: Job, shapes: dict[str, ModuleShape], tp: int, spare: int) -> Iterator[dict[str, EncoderChoice]]:

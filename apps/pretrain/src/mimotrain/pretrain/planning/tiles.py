@@ -73,7 +73,7 @@ class Tiles:
         """Returns the seconds of the mean layer's further passes over memory."""
         job, settings, tp = self.job, self.job.config.model.language, self.layout.tp
         tile, blocks = (self.virtual.slices["language"], self.virtual.max_cp, True), settings.family.blocks
-        saved = sum(each.saved_values(*tile) for block in blocks for each in block.sublayers) / len(blocks)
+        saved = sum(block.saved_values(*tile) for block in blocks) / len(blocks)
         # Each half of a layer adds up its slices' outputs, and then their gradients: two reads and a write each.
         sums = 2 * 3 * (self.slices - 1) * settings.hidden_size * (1 + self.mlp_rows)
         values = self.block_tokens * (_UNFUSED_PASSES * saved * self.slices + sums)

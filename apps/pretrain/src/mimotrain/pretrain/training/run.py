@@ -95,10 +95,10 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
         tokenizer = tokenizer_of(with_copies)
         encoders = media_encoders(with_copies, tokenizer, starting_buffers(starting_point))
 
-    share = context.share(objective)
+    share, flops = context.share(objective), flops_of(with_copies, tokenizer)
 
     def open_loader(source: Sources) -> StepLoader:
-        return StepLoader(open_source(source, config, tokenizer, encoders), share, world, flops_of(config, tokenizer))
+        return StepLoader(open_source(source, config, tokenizer, encoders), share, world, flops)
 
     train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
     plan = starting_point.plan(config, world.size, len(train.corpus))

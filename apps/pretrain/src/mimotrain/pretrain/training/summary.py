@@ -23,13 +23,14 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
     layouts += [f"{name} {layout.placement} {_sizes(grids[name])}" for name, layout in parallel.encoders.items()]
-    language = run.config.model.language
-    kernels = run.context.kernels.describe(run.world.device, run.context.dtype, language.head_size, language)
+    language = run.description.settings.language
+    tier, *tier_notes = language.family.tier
     lines = (
         f"device  {run.world.device.type} x {run.world.size}, {str(run.context.dtype).removeprefix('torch.')}",
-        f"kernels {kernels}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
+        f"kernels {_kernels(run)}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {'; '.join(_parameter_counts(run))} parameters",
+        f"tier    {tier}",
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"rows    {_rows(run)}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",
@@ -38,6 +39,7 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
     about_data += data_warnings(run.valid_loader.corpus, training=False) if run.valid_loader else []
     notes = (
         *run.context.kernels.warnings(run.world.device, run.context.dtype, language),
+        *(f"warning: {note}." for note in tier_notes),
         *_numerics(run),
         *_pretrained(run),
         *_starting_point_notes(run, evaluation_is_owed),
@@ -50,6 +52,14 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
         *_few_rows(run),
     )
     return RunInfo(run.progress, steps, run.world.rank, (*lines, *notes))
+
+
+def _kernels(run: Run) -> str:
+    """Every rank must call this, since the first may hold only an encoder."""
+    language, module = run.description.settings.language, run.modules.get("language")
+    if own := run.world.all_gather(language.family.describe_passes(module.unwrapped[0]) if module else None):
+        return next(iter(own.values()))
+    return run.context.kernels.describe(run.world.device, run.context.dtype, language.head_size, language)
 
 
 def _rows(run: Run) -> str:
@@ -126,7 +136,7 @@ def _pretrained(run: Run) -> Iterator[str]:
 
 
 def _lora(run: Run) -> Iterator[str]:
-    start, language = run.starting_point, run.config.model.language
+    start, language = run.starting_point, run.description.settings.language
     sources = (
         run.config.model.module(name).from_pretrained for name in run.optimizer.shards if name not in start.modules
     )

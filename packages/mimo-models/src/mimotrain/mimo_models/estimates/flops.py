@@ -1,6 +1,5 @@
 """Counts the floating-point operations that a model needs, from its settings. Imports no torch."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -42,10 +41,7 @@ def _pairs(length: int) -> float:
 def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
     """Returns the FLOPs of training, which repeats a product for each of its two gradients that is needed."""
     language, width = model.language, model.language.hidden_size
-    sublayers, last = language.family.sublayers, language.family.blocks[-1]
-    late = 0
-    if language.family.last_block_can_skip:  # Only targets pass through its output projection and its MLP.
-        late = math.prod(last.linear_layers[f"{last.mixer.name}.output"]) + last.mlp.active_weights
+    sublayers, late = language.family.sublayers, language.family.weights_for_targets
     passes = 3 if language.trains_own_weights else 2
     always_thrice = 2 * adapter_weights(language) + sum(each.state_flops for each in sublayers)
     tower, projector, tower_passes = {}, {}, {}

@@ -34,7 +34,7 @@ def language_parameters(
     if first:
         dense += table
     if last:
-        dense += sum(norm.size for norm in settings.family.blocks[-1].norm_tensors("norm", "norm").values())
+        dense += settings.family.outer_parameters
         dense += 0 if first and description.tied_embeddings else table
     if settings.lora:  # Evenly over the stages. tp splits about half of an adapter.
         return ParameterCount(dense + held, adapter_weights(settings) * (1 + 1 / tp) / 2 / pp)

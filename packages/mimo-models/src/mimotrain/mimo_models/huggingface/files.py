@@ -11,6 +11,7 @@ from ..errors import ModelError
 from ..lazy import PreTrainedConfig, huggingface_hub, transformers
 from .adapter_config import WAY_OUT, AdapterConfig
 from .module_folders import JOINED, OWN_CLASS
+from .remote_code import code_files, remote_classes
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -235,6 +236,8 @@ def read_config(source: str) -> PreTrainedConfig:
     try:
         if alias := MODEL_TYPE_ALIASES.get(str(values.get("model_type"))):
             return transformers.AutoConfig.for_model(**values | {"model_type": alias})
+        if remote_classes(values):  # Its own class is code, which is not run here.
+            return transformers.PreTrainedConfig(**values)
         return transformers.AutoConfig.from_pretrained(readable(source), trust_remote_code=False)
     except Exception as error:  # Its validators raise types of their own.
         raise _unreadable(source, error) from None
@@ -256,4 +259,5 @@ def config_files(source: str) -> list[Path]:
     places |= dict.fromkeys(
         ("processor_", "preprocessor_", "video_preprocessor_"), _holder(source, _PROCESSORS) or base
     )
-    return [path for kind, place in places.items() if (path := find_file(place, f"{kind}config.json"))]
+    configs = [path for kind, place in places.items() if (path := find_file(place, f"{kind}config.json"))]
+    return configs + code_files(raw_config(base), lambda name: find_file(base, name))

@@ -58,6 +58,11 @@ class WeightFiles:
         """Returns whole tensors by the files' own keys, so with any stacks as they are."""
         return {key: self._open(file)[key][...].clone() for key, file in self._files.items() if is_wanted(key)}
 
+    def float_types(self) -> set[torch.dtype]:
+        """Returns the floating-point types of the tensors."""
+        stored = (self._open(file)[key] for key, file in self._files.items() if key in self.keys and self.shape(key))
+        return {dtype for each in stored if (dtype := each[:1].dtype).is_floating_point}
+
     def _files_by_key(self) -> dict[str, str]:
         for name in ("model.safetensors", "pytorch_model.bin"):
             if find_file(self._source, name):

@@ -3,15 +3,15 @@
 `convert.py` adds them to a built model, whose layers know nothing of them.
 """
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from ..errors import ModelError
 from ..module_settings import Settings
 from ..parameters.tensors import Shape
 from ..roles import ChangesFunction, ShapesWeights
-from ..sublayers.block import Block
 
 LORA_A, LORA_B = ".lora_a", ".lora_b"
 """What follows a linear layer's logical name in those of its adapter's two matrices, [rank, in] and [out, rank]."""
@@ -45,21 +45,25 @@ class LoraSettings(Settings):
         return self.alpha / self.rank if self.alpha else 2.0
 
 
-def adapted_layers(blocks: Sequence[Block], lora: LoraSettings) -> dict[str, Shape]:
-    """Returns the outputs and inputs of each linear layer that gets an adapter, by its logical name."""
-    return {
-        f"layers.{index}.{layer}": shape
-        for index, block in enumerate(blocks)
-        for layer, shape in block.linear_layers.items()
-        if not lora.targets or _target_name(block, layer) in lora.targets
-    }
+class LinearLayer(NamedTuple):
+    """A layer that can get an adapter."""
+
+    target: str
+    """What `targets` calls it."""
+    shape: Shape
+    """Its outputs and its inputs."""
+    transposed: bool = False
+    """Whether its weight is stored the other way round, as [inputs, outputs]."""
 
 
-def check_targets(blocks: Sequence[Block], lora: LoraSettings) -> None:
-    known = {_target_name(block, layer) for block in blocks for layer in block.linear_layers}
+def adapted_layers(layers: Mapping[str, LinearLayer], lora: LoraSettings) -> dict[str, Shape]:
+    """Returns the outputs and inputs of each of a family's layers that gets an adapter, by its logical name."""
+    return {name: layer.shape for name, layer in layers.items() if not lora.targets or layer.target in lora.targets}
+
+
+def check_targets(layers: Mapping[str, LinearLayer], lora: LoraSettings) -> None:
+    known = {layer.target for layer in layers.values()}
+    if not known:
+        raise ModelError("lora has nothing to adapt, because the model's blocks have no linear layers")
     if unknown := set(lora.targets or ()) - known:
-        raise ValueError(f"lora.targets has {min(unknown)}, which is none of this model's {', '.join(sorted(known))}")
-
-
-def _target_name(block: Block, layer: str) -> str:
-    return block.transformers_keys[f"{layer}.weight"].split(".")[-2]
+        raise ModelError(f"lora.targets has {min(unknown)}, which is none of this model's {', '.join(sorted(known))}")

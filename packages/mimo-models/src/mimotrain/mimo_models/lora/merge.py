@@ -30,7 +30,9 @@ class StoredWeights:
         """Returns a whole parameter, with what LoRA has learnt for it."""
         layer, lora, values = name.removesuffix(".weight"), self.language.lora, self.read(name)
         if lora and layer + LORA_A in self.names:
-            return values.addmm(self.read(layer + LORA_B), self.read(layer + LORA_A), alpha=lora.scale)
+            a, b = self.read(layer + LORA_A), self.read(layer + LORA_B)
+            transposed = self.language.family.linear_layers[layer.removeprefix("language.")].transposed
+            return values.addmm(*((a.T, b.T) if transposed else (b, a)), alpha=lora.scale)
         if layer + LORA_ROWS in self.names:
             return values.index_copy(0, torch.tensor(self.new_tokens), self.read(layer + LORA_ROWS))
         return values
@@ -61,9 +63,13 @@ class StoredWeights:
         if self.language.has_same_adapters(description.settings.language):
             go_on = {name for name in self.names if name.endswith((LORA_A, LORA_B))}
         # The pieces of query, key and value take turns.
-        whole = functools.lru_cache(maxsize=3)(replace(self, names=set(self.names) - go_on).merged)
+        source = {"from_pretrained": description.settings.language.from_pretrained}  # Any remote code is there now.
+        merging = replace(self, language=self.language.model_copy(update=source), names=set(self.names) - go_on)
+        whole = functools.lru_cache(maxsize=3)(merging.merged)
 
         def stored(piece: Piece) -> Tensor:
+            if piece.name in description.settings.language.family.buffer_names:  # They are restored afterwards.
+                return torch.zeros(piece.shape)
             if (shape := tuple(whole(piece.name).shape) if piece.name in self.names else None) != piece.shape:
                 raise ModelError(f"the checkpoint's {piece.name} has the shape {shape}, and not {piece.shape}.")
             return whole(piece.name)[piece.box]

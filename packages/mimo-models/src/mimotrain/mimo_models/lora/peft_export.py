@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,7 +12,7 @@ from ..errors import ModelError
 from ..export import Export
 from ..families.base.whole import WholeFamily
 from ..huggingface import saved_folder
-from ..huggingface.files import adapter_config, is_joined, read_config
+from ..huggingface.files import adapter_config, is_joined
 from ..huggingface.weight_map import KeyFinder
 from . import LORA_A, LORA_B, LORA_ROWS
 
@@ -31,7 +30,7 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
     if not (lora and language.family.exports):
         raise ModelError("transformers has no class for this model, and so peft cannot hold its adapters.")
     folder.mkdir(parents=True)
-    base = _skeleton(str(language.from_pretrained)) if source else None
+    base = language.family.skeleton(str(language.from_pretrained)) if source else None
     trained = (
         _trained_modules(model, base) if base and _is_unchanged(model) and not adapter_config(str(source)) else None
     )
@@ -40,18 +39,19 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
         notes = model.without_adapters().write(folder / "base", as_base=True)
         joined = is_joined(str(folder / "base"))
         inner = "base" if (folder / "base/config.json").exists() else "base/language"
-        base, source, trained = _skeleton(str(folder / inner)), str(final_folder / inner), {}
+        base, source, trained = language.family.skeleton(str(folder / inner)), str(final_folder / inner), {}
         notes.insert(0, f"No pretrained model has the weights that the adapters go with, so they are in {inner}.")
 
-    finder, weights, targets = KeyFinder(language.family.weight_map, base.state_dict()), dict(trained), []
+    weights, targets = dict(trained), []
+    paths = language.family.module_paths(base, [*language.adapted_layers, "embedding", "output"])
     for layer in language.adapted_layers:
-        targets.append(str(finder.key_of(f"{layer}.weight")).removesuffix(".weight"))
+        targets.append(paths[layer])
         for ours, theirs in ((LORA_A, "lora_A"), (LORA_B, "lora_B")):
             weights[f"{targets[-1]}.{theirs}.weight"] = model.read(f"language.{layer}{ours}")
     token_rows = {}
     for table in ("embedding", "output"):
         if (name := f"language.{table}{LORA_ROWS}") in model.names:
-            module = str(finder.key_of(f"{table}.weight")).removesuffix(".weight")
+            module = paths[table]
             weights[f"{module}.token_adapter.trainable_tokens_delta"] = model.read(name)
             token_rows[module] = model.description.new_tokens
     save_file(
@@ -67,6 +67,8 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
         "target_modules": targets,
         "modules_to_save": sorted({key.rpartition(".")[0] for key in trained}) or None,
     }
+    if any(language.family.linear_layers[layer].transposed for layer in language.adapted_layers):
+        config["fan_in_fan_out"] = True
     if joined:  # Then peft takes AutoModelForCausalLM.
         del config["auto_mapping"]
     if token_rows:  # Older versions of peft do not know the key.
@@ -92,22 +94,13 @@ def _serving_notes(config: Mapping[str, object]) -> Iterator[str]:
         yield f"vLLM refuses an adapter with trainable_token_indices, which holds the new tokens' rows. {merge}."
 
 
-def _skeleton(source: str) -> transformers.PreTrainedModel:
-    """Returns the model that a folder holds, without its weights."""
-    # A joined model's language model has the same keys alone.
-    config = read_config(f"{source}/language" if is_joined(source) else source)
-    whole = WholeFamily.registry.get(config.model_type)
-    with torch.device("meta"):
-        if whole:
-            return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)](config)
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-
-
 def _is_unchanged(model: Export) -> bool:
     """Tells whether the settings are those of the pretrained model, also where they may depart from them."""
     settings = model.description.settings
-    stored = settings.language.read_pretrained(str(settings.language.from_pretrained))
-    if (stored["vocab_size"], stored["rope_scaling"]) != (model.description.vocab_size, settings.language.rope_scaling):
+    stored = settings.language.stated_by(str(settings.language.from_pretrained))
+    if stored["vocab_size"] != model.description.vocab_size:
+        return False
+    if stored.get("rope_scaling") != settings.language.rope_scaling:
         return False
     if (
         model.description.new_tokens
@@ -121,7 +114,7 @@ def _is_unchanged(model: Export) -> bool:
             getattr(encoder, k) != theirs.get(k, x) for k, x in usual.items()
         ):
             return False
-    return len(settings.encoders) <= 1
+    return len(settings.encoders) <= settings.language.family.fits_whole_models
 
 
 def _trained_modules(model: Export, base: transformers.PreTrainedModel) -> dict[str, Tensor] | None:

@@ -22,11 +22,11 @@ class HalfBlock(PreNormLayer):
 
     def __init__(self, description: ModelDescription, options: BuildOptions, layer_number: int, **more: object) -> None:
         settings, index = description.settings.language, (layer_number - 1) // 2
-        block = settings.family.blocks[index]
+        block = settings.native.blocks[index]
         own = {"mixer": block.mixer} if layer_number % 2 else {"mlp": block.mlp}
         parts = layer_parts(options.kernels.linears, description.seq_length, **own)
         super().__init__(submodules=parts, layer_number=layer_number, post_norms=block.post_norms, **more)
-        self._table = _rotaries(settings).index(settings.family.rotary(index))
+        self._table = _rotaries(settings).index(settings.native.rotary(index))
 
     def forward(  # type: ignore[override]
         self,
@@ -58,7 +58,7 @@ class RotationTables:
     def __init__(self, settings: LanguageSettings, config: LayerConfig) -> None:
         self._architecture, self._config = settings.architecture, config
         self._frequencies = [rotary.frequencies() for rotary in _rotaries(settings)]
-        sections, interleaved = settings.mrope_sections, settings.family.mrope_interleaved
+        sections, interleaved = settings.mrope_sections, settings.native.mrope_interleaved
         self._axes = mrope_axes(settings.rotary_size // 2, sections, interleaved) if sections else None
 
     def __call__(self, position_ids: Tensor) -> Tensor:
@@ -80,4 +80,4 @@ class RotationTables:
 
 
 def _rotaries(settings: LanguageSettings) -> list[Rotary]:
-    return list(dict.fromkeys(map(settings.family.rotary, range(settings.num_layers))))
+    return list(dict.fromkeys(map(settings.native.rotary, range(settings.num_layers))))

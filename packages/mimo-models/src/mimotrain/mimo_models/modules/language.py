@@ -86,12 +86,12 @@ class LanguageModel(HybridModel):
         self.input_requires_grad = groups.ep.size() > 1
         """Whether a backward pass runs even if the embedding is frozen and the row has no media. Under ep, this rank
         would otherwise skip exchanges that its peers enter."""
-        self._last_block_can_skip = settings.family.last_block_can_skip and not config.sequence_parallel
+        self._last_block_can_skip = settings.native.last_block_can_skip and not config.sequence_parallel
         self.requires_grad_(not settings.frozen)
 
     def tensor_specs(self) -> TensorSpecs:
         """Declares this stage's tensors."""
-        blocks = self.settings.family.blocks
+        blocks = self.settings.native.blocks
         tensors = blocks[-1].norm_tensors("decoder.final_norm", "final_norm")
         for place, layer in enumerate(self.decoder.layers):
             index, half = divmod(layer.layer_number - 1, 2)
@@ -172,7 +172,7 @@ class LanguageModel(HybridModel):
         hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
         if self.input_rows:
             hidden = self.input_rows.in_embeddings(hidden, input_ids.T, self.config.numerics.weight_gradients)
-        if (scale := self.settings.family.embedding_scale) != 1:
+        if (scale := self.settings.native.embedding_scale) != 1:
             hidden = hidden * torch.tensor(scale, dtype=hidden.dtype)  # It is rounded to bf16, as in transformers.
         for positions, features in media:
             width = max(hidden.size(-1), features.size(-1))
@@ -260,5 +260,5 @@ def _config(
         expert_model_parallel_size=groups.ep.size(),
         sequence_parallel=options.sequence_parallel and isinstance(tiling, RankTiling),  # The other has its own way.
         **_recomputation(settings, groups, options, chunk),
-        **block_config(settings.family.blocks, settings.family.activation),
+        **block_config(settings.native.blocks, settings.native.activation),
     )

@@ -10,6 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from ..errors import ModelError
+from .buffers import Buffers
 from .tensors import TensorSpec, TensorSpecs
 
 
@@ -94,6 +95,12 @@ def fill(chunk: Any, source: WeightSource) -> None:
     for key, pieces in chunk.pieces.items():
         parameter = chunk.get_parameter(key)
         fill_run(parameter.detach().view(-1), 0, parameter.shape, pieces, source)
+
+
+def fill_buffers(buffers: Buffers, source: WeightSource) -> None:
+    """Sets buffers that a pretrained model stores with its weights."""
+    for name, (values, _) in buffers.items():
+        values.copy_(source(Piece(name, tuple(values.shape), tuple(slice(0, n) for n in values.shape), slice(None))))
 
 
 def fill_run(values: Tensor, start: int, shape: torch.Size, pieces: Iterable[Piece], source: WeightSource) -> None:

@@ -22,6 +22,13 @@ _VOCABULARY = ("embedding.weight", "output.weight")
 
 def pretrained_weights(model: ModelSettings, name: str, initial: WeightSource) -> WeightSource:
     """Returns the weights of a module's `from_pretrained`. A projector gets `initial` ones, unless one there fits."""
+    if name == "language":
+        return model.language.family.pretrained_weights(model, initial)
+    return mapped_weights(model, name, initial)
+
+
+def mapped_weights(model: ModelSettings, name: str, initial: WeightSource) -> WeightSource:
+    """Reads them from the files, by the family's `weight_map`."""
     settings = model.module(name)
     settings.check_pretrained("model.language" if name == "language" else f"model.encoders.{name}")
     source, weight_map = str(settings.from_pretrained), settings.family.weight_map
@@ -49,7 +56,7 @@ def pretrained_weights(model: ModelSettings, name: str, initial: WeightSource) -
             raise ModelError(f"{source} has no weights for {piece.name}.")
         shape = files.shape(key)
         if own_name in _VOCABULARY and shape[0] < piece.shape[0] and shape[1:] == piece.shape[1:]:
-            return _grown(files.read(key, (slice(None),)), piece)
+            return grown(files.read(key, (slice(None),)), piece)
         if shape != piece.shape:
             raise ModelError(f"{source}'s {key} has the shape {shape}, but {piece.name} needs {piece.shape}.")
         return files.read(key, piece.box)
@@ -59,6 +66,10 @@ def pretrained_weights(model: ModelSettings, name: str, initial: WeightSource) -
 
 def pretrained_rows(settings: LanguageSettings) -> int:
     """Returns the rows of the embedding in `settings.from_pretrained`. An adapter may have added some."""
+    return settings.family.pretrained_rows()
+
+
+def mapped_rows(settings: LanguageSettings) -> int:
     files = open_weights(str(settings.from_pretrained))
     if (key := KeyFinder(settings.family.weight_map, files.keys).key_of("embedding.weight")) not in files.keys:
         raise ModelError(f"{settings.from_pretrained} has no weights for language.embedding.weight.")
@@ -81,7 +92,7 @@ def _exported_projector(source: str, key: str, piece: Piece) -> Tensor:
     return values[piece.box]
 
 
-def _grown(stored: Tensor, piece: Piece) -> Tensor:
+def grown(stored: Tensor, piece: Piece) -> Tensor:
     """Returns a piece of an embedding that has gained rows. Each is the mean row, which disturbs a softmax least."""
     rows = piece.box[0]
     added = rows.stop - max(rows.start, len(stored))

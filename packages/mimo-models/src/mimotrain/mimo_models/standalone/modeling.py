@@ -42,7 +42,7 @@ class JoinedForCausalLM(PreTrainedModel, GenerationMixin):
 
     def encode(self, media_ids: Tensor, media: dict[str, Tensor]) -> Tensor:
         """Returns [batch, tokens, levels, hidden]: each placeholder's embedding, then its deepstack levels."""
-        device, dtype, hidden = self.device, self.dtype, self.config.text_config.hidden_size
+        device, dtype, hidden = self.device, self.dtype, self.get_input_embeddings().weight.size(1)
         features = torch.zeros(*media_ids.shape, 1, hidden, dtype=dtype, device=device)
         for number, (described, encoder) in enumerate(zip(self.config.encoders, self.encoders, strict=True), start=1):
             prefix, places = f"{described['name']}.", (media_ids == number).to(device)

@@ -17,6 +17,8 @@ class ModuleShape:
     kv_heads: int | None = None
     """tp may also be a multiple of these."""
     experts: int = 0
+    whole: bool = False
+    """Whether only data parallelism can share out its work."""
 
     def allows_tp(self, tp: int) -> bool:
         """Returns whether `tp` tensor-parallel ranks can split the module."""

@@ -20,7 +20,7 @@ class OverlappingDDP(DistributedDataParallel):
     """
 
     def enable_forward_pre_hook(self) -> None:
-        for module, parameters in _units(self.module):
+        for module, parameters in _declared_units(self.module) or _units(self.module):
             buckets = dict.fromkeys(self.param_to_bucket_group[p] for p in parameters if p.requires_grad)
             if buckets:
                 module.register_forward_pre_hook(partial(_wait_for, list(buckets)))
@@ -34,6 +34,16 @@ class OverlappingDDP(DistributedDataParallel):
     def finish_param_gather(self) -> None:
         """Gathers whatever is still due, and waits for it."""
         _wait_for(reversed(self.expert_parallel_bucket_groups + self.bucket_groups))
+
+
+def _declared_units(chunk: Module) -> list[tuple[Module, Iterable[Parameter]]]:
+    """Returns a chunk's `fsdp_units`, after the chunk itself with all other parameters, which it may read anywhere."""
+    if (kinds := getattr(chunk, "fsdp_units", None)) is None:
+        return []
+    layers = [module for module in chunk.modules() if type(module) in kinds]
+    inside = {parameter for layer in layers for parameter in layer.parameters()}
+    others = [parameter for parameter in chunk.parameters() if parameter not in inside]
+    return [(chunk, others), *((layer, layer.parameters()) for layer in layers)]
 
 
 def _units(module: Module) -> Iterator[tuple[Module, Iterable[Parameter]]]:

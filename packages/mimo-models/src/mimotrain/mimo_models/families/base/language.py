@@ -1,26 +1,28 @@
 """What the family of a language model declares."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from ...errors import require
+from ...errors import ModelError, require
 from ...huggingface.weight_map import WeightMap, weights
 from ...lazy import PreTrainedConfig, Tensor, torch, transformers
+from ...lora import LinearLayer
 from ...module_settings import SIZES, write_sizes
 from ...sublayers.attention import Attention
 from ...sublayers.base import AnySublayer
 from ...sublayers.block import Block, NormKind
 from ...sublayers.experts import Experts
 from ...sublayers.mlp import MLP
-from .family import ModuleFamily
+from .native import NativeTier, transformer_splits
 from .rope_scaling import RopeScaling, Rotary
 
 if TYPE_CHECKING:
     from .language_settings import LanguageSettings
 
 
-class LanguageFamily(ModuleFamily["LanguageSettings"]):
+class LanguageFamily(NativeTier):
     """A decoder of pre-norm blocks with rotary positions. A subclass says how it departs from Llama's."""
 
     registry: ClassVar[dict[str, type["LanguageFamily"]]] = {}
@@ -34,14 +36,6 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
     """transformers' name for `activation`."""
     epsilon_key: ClassVar[str] = "rms_norm_eps"
     """transformers' name for layernorm_epsilon."""
-    rotary_percent: ClassVar[float] = 1.0
-    """The default of that key."""
-    mrope_section: ClassVar[tuple[int, int, int] | None] = None
-    """The published models' value, in a family whose tokens have positions in time, height and width."""
-    mrope_interleaved: ClassVar[bool] = False
-    """Whether the three axes take turns over the frequencies, or have one section after the other."""
-    sees_ahead_in: ClassVar[tuple[str, ...]] = ()
-    """The types of encoder whose placeholders see all of their unbroken run, in both directions."""
     sliding_window: ClassVar[int | None] = None
     window_attn_skip_freq: ClassVar[int | None] = None
     """The defaults of those keys. Without the second, every block has the window."""
@@ -97,6 +91,37 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
         # Dropout's masks would shift.
         return not (self.blocks[-1].mlp.needs_every_token or self.settings.hidden_dropout)
 
+    @property
+    def weights_for_targets(self) -> int:
+        last = self.blocks[-1]
+        if not self.last_block_can_skip:
+            return 0
+        return math.prod(last.linear_layers[f"{last.mixer.name}.output"]) + last.mlp.active_weights
+
+    @property
+    def outer_parameters(self) -> int:
+        return sum(norm.size for norm in self.blocks[-1].norm_tensors("norm", "norm").values())
+
+    def split_sizes(self) -> dict[str, int]:
+        return transformer_splits("model.language", self.settings, self.sublayers)
+
+    @cached_property
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        return {
+            f"layers.{index}.{layer}": LinearLayer(block.transformers_keys[f"{layer}.weight"].split(".")[-2], shape)
+            for index, block in enumerate(self.blocks)
+            for layer, shape in block.linear_layers.items()
+        }
+
+    def check_length(self, seq_length: int) -> None:
+        settings = self.settings
+        if (window := settings.sliding_window) and seq_length > window and not self.has_windows:
+            raise ModelError(
+                f"the language model has a sliding_window of {window} tokens, which architecture "
+                f"{self.name} lacks{' with these experts' if settings.num_experts else ''}. "
+                f"It makes no difference up to data.seq_length={window}, and that is {seq_length}."
+            )
+
     @classmethod
     def read(cls, config: PreTrainedConfig) -> dict[str, object]:
         require(cls.activation_key, getattr(config, cls.activation_key), [cls.activation])
@@ -123,7 +148,25 @@ class LanguageFamily(ModuleFamily["LanguageSettings"]):
         }
 
     def check(self) -> None:
+        settings = self.settings
+        if settings.transformers_config:
+            raise ValueError(f"transformers_config does nothing for architecture {self.name}. Remove it")
+        if settings.num_attention_heads % settings.kv_heads:
+            raise ValueError(
+                f"num_attention_heads {settings.num_attention_heads} is not a multiple of "
+                f"num_query_groups {settings.kv_heads}"
+            )
+        if settings.head_size % 2 and not settings.latent_head_size:
+            raise ValueError(
+                f"rotary embeddings need an even head size, but it is {settings.head_size}. "
+                "Change hidden_size, num_attention_heads or kv_channels"
+            )
         super().check()
+        if not settings.rotary_size or settings.rotary_size % 2:
+            raise ValueError(
+                f"rotary embeddings need an even number of channels, but rotary_percent leaves {settings.rotary_size} "
+                f"of each head's {settings.head_size}. Change rotary_percent or kv_channels"
+            )
         if frequency := self.settings.window_attn_skip_freq:
             self.settings._check_length("window_attn_skip_freq", frequency)
             if not (self.has_windows and (self.settings.sliding_window or self.sliding_window)):

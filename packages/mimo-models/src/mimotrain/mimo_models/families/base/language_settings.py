@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ...errors import require
+from ...any_decoder.config import read_settings
+from ...any_decoder.family import TransformersFamily
+from ...errors import ModelError, UnsupportedOption, require
+from ...huggingface.files import read_config
 from ...huggingface.module_folders import RecordedLanguage
 from ...lazy import PreTrainedConfig
 from ...lora import LoraSettings, adapted_layers, check_targets
@@ -16,9 +19,16 @@ from ...sublayers.attention import AttentionSettings
 from ...sublayers.delta_net import DeltaNetSettings
 from ...sublayers.experts import ExpertSettings
 from ...sublayers.latent_attention import LatentAttentionSettings
+from .decoder import DecoderFamily
 from .language import LanguageFamily
 from .rope_scaling import RopeScaling
 from .whole import WholeFamily
+
+
+def _check_architecture(name: str) -> str:
+    if name not in (known := [*sorted(LanguageFamily.registry), TransformersFamily.name]):
+        raise ValueError(f"{name!r} is none of {', '.join(known)}")
+    return name
 
 
 class BlockKind(NamedTuple):
@@ -29,8 +39,11 @@ class BlockKind(NamedTuple):
 class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, LatentAttentionSettings):
     """The `model.language` section of a config."""
 
-    architecture: ShapesWeights[Annotated[str, AfterValidator(LanguageFamily.check_name)]] = "llama"
-    """The model's family. docs/language-models.md lists them."""
+    architecture: ShapesWeights[Annotated[str, AfterValidator(_check_architecture)]] = "llama"
+    """The model's family. docs/language-models.md lists them. transformers is any other causal decoder, and is what
+    from_pretrained chooses if no native family fits."""
+    transformers_config: ShapesWeights[str | None] = None
+    """Under architecture transformers, the text of the model's config.json. from_pretrained fills it in."""
     num_query_groups: ShapesWeights[PositiveInt | None] = None
     """Key and value heads. Default: num_attention_heads."""
     kv_channels: ShapesWeights[PositiveInt | None] = None
@@ -58,13 +71,52 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
 
     @classmethod
     def _completed(cls, values: dict[str, object]) -> dict[str, object]:
-        values = super()._completed(values)
-        source, given = values.get("from_pretrained"), values.get("rope_scaling")
+        source, architecture = values.get("from_pretrained"), values.get("architecture")
+        has_sizes = all(name in values for name, field in cls.model_fields.items() if field.is_required())
+        is_spelt_out = has_sizes and (architecture != TransformersFamily.name or values.get("transformers_config"))
+        if source and isinstance(source, str) and not is_spelt_out:
+            values = merged(cls.read_pretrained(source, architecture), values)
+        given = values.get("rope_scaling")
         # Without a type, the keys are changes to the model's own scaling.
         is_partial = isinstance(given, dict) and "rope_type" not in given
-        if is_partial and source and isinstance(source, str) and (own := cls.read_pretrained(source)["rope_scaling"]):
+        if (
+            is_partial
+            and source
+            and isinstance(source, str)
+            and (own := cls.read_pretrained(source).get("rope_scaling"))
+        ):
             return merged({"rope_scaling": dict(own)}, values)
         return values
+
+    @classmethod
+    def read_pretrained(cls, source: str, architecture: object = None) -> dict[str, Any]:
+        """Reads a model as a native family if one fits, unless `architecture` decides the tier."""
+        config = read_config(source)
+        objection = cls.native_objection(config)
+        is_native = architecture != TransformersFamily.name if architecture else not objection
+        if is_native:
+            return super().read_pretrained(source)
+        try:
+            return read_settings(source) | {"architecture": TransformersFamily.name}
+        except UnsupportedOption as error:
+            if objection and not architecture and config.model_type in WholeFamily.registry:
+                return super().read_pretrained(source)  # Its refusal names the option.
+            wholes = f" Of multimodal models, these are read: {', '.join(sorted(WholeFamily.registry))}."
+            raise ModelError(f"{source} has {error}{wholes if 'text_config' in config.sub_configs else ''}") from None
+
+    def stated_by(self, source: str) -> dict[str, Any]:
+        return self.read_pretrained(source, self.architecture)
+
+    @classmethod
+    def native_objection(cls, config: PreTrainedConfig) -> str | None:
+        """Tells why no native family takes a model, if none does."""
+        if config.model_type not in {*LanguageFamily.by_model_type(), *WholeFamily.registry}:
+            return f"no native family has the model_type {config.model_type}"
+        try:
+            cls._read(config)
+        except UnsupportedOption as error:
+            return f"for its native family, it has {str(error).removesuffix('.')}"
+        return None
 
     @classmethod
     def _read(cls, config: PreTrainedConfig) -> dict[str, object]:
@@ -82,7 +134,7 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
         if self.vocab_size and isinstance(stored_vocab_size, int) and self.vocab_size > stored_vocab_size:
             keys.add("vocab_size")
         # Adding a scaling, or changing its factor, is how a model's context is made longer.
-        ours, theirs = self.rope_scaling, pretrained["rope_scaling"]
+        ours, theirs = self.rope_scaling, pretrained.get("rope_scaling")
         if ours and isinstance(theirs, RopeScaling):
             ours = ours.model_copy(update={"factor": theirs.factor})
         if theirs is None or ours == theirs:
@@ -90,8 +142,14 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
         return keys
 
     @property
-    def family(self) -> LanguageFamily:
+    def family(self) -> DecoderFamily:
         return _family(self)
+
+    @property
+    def native(self) -> LanguageFamily:
+        """The family, for code that only a native one reaches."""
+        assert isinstance(self.family, LanguageFamily)
+        return self.family
 
     def _family_uses(self, key: str) -> bool:
         return key in self.family.keys
@@ -132,14 +190,15 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
     @property
     def adapted_layers(self) -> dict[str, tuple[int, ...]]:
         """The linear layers that have an adapter, by their logical names, each with its outputs and inputs."""
-        return adapted_layers(self.family.blocks, self.lora) if self.lora else {}
+        return adapted_layers(self.family.linear_layers, self.lora) if self.lora else {}
 
     def has_same_adapters(self, other: "LanguageSettings") -> bool:
         """Tells whether both have adapters of one rank and scale on the same layers, or neither has any."""
         if not (self.lora and other.lora):
             return not (self.lora or other.lora)
         same_size = (self.lora.rank, self.lora.scale) == (other.lora.rank, other.lora.scale)
-        return same_size and self.adapted_layers == other.adapted_layers
+        # Only `other` is asked for its layers: these may be a stored run's settings, whose remote code has moved.
+        return same_size and adapted_layers(other.family.linear_layers, self.lora) == other.adapted_layers
 
     @property
     def derived(self) -> dict[str, object]:
@@ -151,26 +210,12 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
     def _check_model(self) -> Self:
         if self.lora and self.frozen:
             raise ValueError("frozen would freeze lora's adapters too, and lora leaves the rest alone. Remove frozen")
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError(
-                f"num_attention_heads {self.num_attention_heads} is not a multiple of num_query_groups {self.kv_heads}"
-            )
-        if self.head_size % 2 and not self.latent_head_size:
-            raise ValueError(
-                f"rotary embeddings need an even head size, but it is {self.head_size}. "
-                "Change hidden_size, num_attention_heads or kv_channels"
-            )
         self.family.check()
-        if not self.rotary_size or self.rotary_size % 2:
-            raise ValueError(
-                f"rotary embeddings need an even number of channels, but rotary_percent leaves {self.rotary_size} "
-                f"of each head's {self.head_size}. Change rotary_percent or kv_channels"
-            )
-        if self.lora and self.lora.targets:
-            check_targets(self.family.blocks, self.lora)
+        if self.lora and self.lora.targets and not self.family.remote_code:
+            check_targets(self.family.linear_layers, self.lora)
         return self
 
 
 @functools.lru_cache(maxsize=16)  # A search for layouts asks for the same blocks' costs thousands of times.
-def _family(settings: LanguageSettings) -> LanguageFamily:
-    return LanguageFamily.registry[settings.architecture](settings)
+def _family(settings: LanguageSettings) -> DecoderFamily:
+    return LanguageFamily.registry.get(settings.architecture, TransformersFamily)(settings)

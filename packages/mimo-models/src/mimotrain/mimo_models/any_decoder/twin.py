@@ -1,0 +1,105 @@
+"""A decoder's twin with random weights, and the samples that probes give it."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .anatomy import Decoder
+from .passes import Passes, Row
+
+LENGTHS = (7, 13, 11)
+"""Their sum is a prime, which no size of a model is likely to be."""
+_WATCHED = slice(7, 12)
+"""The start of the second sample."""
+_TOLERANCE = 1e-4
+_NO_GRADIENT = 1e-7
+"""As a share of the largest. Where a mask or a batch keeps tokens apart, it is exactly zero."""
+_PERIOD, _ALIGNMENT = 262_147, 64
+
+
+def agrees(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def holds[**P](check: Callable[P, bool], *args: P.args, **kwargs: P.kwargs) -> bool:
+    """Runs a check of a shortcut. A model that fails on it, in any way, does not allow it."""
+    try:
+        return check(*args, **kwargs)
+    except Exception:
+        return False
+
+
+def _randomize(twin: Decoder, device: torch.device) -> None:
+    """Matrices of one shape overlap in memory, so that the twin takes about as much as its tables and one block."""
+    noise, offsets = torch.randn(_PERIOD).to(device), {name: _ALIGNMENT * n for n, name in enumerate(twin.keys)}
+
+    @functools.cache
+    def pool(shape: torch.Size) -> Tensor:
+        return (noise * shape[-1] ** -0.5).repeat(math.ceil((shape.numel() + _ALIGNMENT * len(offsets)) / _PERIOD))
+
+    def values(name: str, like: Tensor) -> Tensor:
+        if like.dim() < 2:
+            return (0.2 * torch.randn(like.shape) + (0 if name.endswith("bias") else 1)).to(device)
+        return pool(like.shape)[offsets[name] :][: like.numel()].view(like.shape).data
+
+    twin.materialize(values)
+    twin.model.to(device).train()
+
+
+@dataclass
+class Trial:
+    """Three samples in a row, and the logits that the twin gives each of them when it is alone."""
+
+    twin: Decoder
+    row: Row
+
+    def __post_init__(self) -> None:
+        self.expected = self.each_alone()
+
+    @classmethod
+    def of(cls, twin: Decoder, device: torch.device) -> Self:
+        _randomize(twin, device)
+        return cls(twin, _random_row(twin, device))
+
+    def with_other_tokens(self) -> Self:
+        return type(self)(self.twin, _random_row(self.twin, self.row.tokens.device))
+
+    @torch.no_grad()
+    def alone(self, tokens: Tensor) -> Tensor:
+        return self.twin.model(input_ids=tokens[None], use_cache=False, return_dict=True).logits[0]
+
+    def each_alone(self) -> Tensor:
+        return torch.cat([self.alone(tokens) for tokens in self.row.tokens.split_with_sizes(LENGTHS)])
+
+    def matches(self, passes: Passes) -> bool:
+        logits, places = passes(self.row)
+        return agrees(logits, self.expected[places])
+
+    def gradient(self, passes: Passes) -> Tensor:
+        """Returns that of some logits at the start of the second sample, for each token's embedding."""
+        tokens, chosen = self.row.tokens, torch.zeros_like(self.row.chosen)
+        chosen[_WATCHED] = True
+        features = self.twin.embedding(tokens).detach().requires_grad_()
+        row = self.row._replace(chosen=chosen).with_media(
+            [(torch.arange(len(tokens)).to(tokens), features)], features.size(1)
+        )
+        return torch.autograd.grad(passes(row)[0].sin().sum(), features)[0]
+
+    def leaks(self, passes: Passes) -> tuple[bool, bool]:
+        """Tells whether tokens reach, however weakly, earlier ones of their sample, and those of another sample."""
+        reach = self.gradient(passes).norm(dim=1)
+        reached, end = reach > _NO_GRADIENT * reach.max(), _WATCHED.start + LENGTHS[1]
+        return bool(reached[_WATCHED.stop : end].any()), bool(reached[: _WATCHED.start].any() | reached[end:].any())
+
+
+def _random_row(twin: Decoder, device: torch.device) -> Row:
+    vocab_size = twin.model.config.get_text_config().vocab_size
+    tokens = torch.randint(vocab_size, [sum(LENGTHS)])
+    # The last sample repeats the second, so that the two would compete for the capacity of the same experts.
+    tokens[-LENGTHS[2] :] = tokens[LENGTHS[0] :][: LENGTHS[2]]
+    return Row(tokens.to(device), LENGTHS, torch.arange(len(tokens)) % 4 != 1)
