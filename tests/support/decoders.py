@@ -1,5 +1,6 @@
 """A tiny random model of any causal decoder in transformers, and a plain loop that trains it."""
 
+import copy
 import dataclasses
 import json
 import warnings
@@ -17,7 +18,7 @@ from mimotrain.data_collate import load_tokenizer
 RATE, EPSILON = 3e-3, 1e-4
 """The epsilon is well above the rounding errors that make up a key bias's gradient, so every weight can be compared."""
 TEXT_JOB = (
-    f"model.encoders=null data.valid=null train.train_iters=2 optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
+    f"model.encoders=null data.valid=null data.seq_length=64 train.train_iters=2 optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
 )
 _MOST_PARAMETERS = 30_000_000
 
@@ -32,6 +33,8 @@ def _tiny_values(kind):
         if (part := getattr(kind(), key)) is not None:
             named = {"model_type": part.model_type} if inner is transformers.AutoConfig else {}
             values[key] = _tiny_values(type(part)) | named
+    if "kv_lora_rank" in values:  # Latent attention has as many keys as queries.
+        values |= {key: SIZES["num_attention_heads"] for key in values.keys() & {"num_key_value_heads"}}
     return values | BY_TYPE.get(kind.model_type, {})
 
 
@@ -40,7 +43,7 @@ def store_decoder(model_type, folder, **more):
     kind = transformers.CONFIG_MAPPING[model_type]
     config = kind(**_tiny_values(kind) | more)
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     assert size < _MOST_PARAMETERS, f"it has {size:,} parameters"
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)

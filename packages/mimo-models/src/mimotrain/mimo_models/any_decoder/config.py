@@ -99,7 +99,7 @@ def set_noise(config: PreTrainedConfig, dropouts: Mapping[str, float]) -> None:
     """Gives a config our rates of dropout, and no other noise, whose draws would follow the layout."""
     given = {key: rate for ours, rate in dropouts.items() for key in dropout_keys(config, ours)}
     for key in _rates(config):
-        setattr(config, key, given.get(key, 0.0))
+        setattr(config, key, given.get(key, 0 * getattr(config, key)))  # Some must stay integers.
     for key in config.sub_configs:
         if part := getattr(config, key, None):
             set_noise(part, dropouts)

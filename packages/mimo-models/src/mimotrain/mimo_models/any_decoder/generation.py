@@ -18,6 +18,7 @@ type Caching = Literal["together", "each", "none"]
 """One cache for all prompts, padded on the left; one for each; or none, so that every token costs its whole sample."""
 
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params", "state")
+"""What models call it, and what versions of transformers do."""
 
 
 class _Batch:
@@ -66,7 +67,8 @@ class _Batch:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -index.size(1) :]
             arguments |= {"attention_mask": self._mask, "position_ids": positions}
         logits, _, output = self._passes.batch(row, index, **arguments)
-        self._cache = {key: output[key] for key in _CACHE_KEYS if key in output and self._caching != "none"}
+        if self._caching != "none":
+            self._cache = next({key: output[key]} for key in _CACHE_KEYS if key in output)
         return logits.float()
 
 

@@ -57,8 +57,8 @@ def language_memory(
     slices, blocks = virtual_layout or (tp, cp)
     in_tile = [block.saved_values(slices, blocks, bool(virtual_layout)) for block in settings.family.blocks]
     saved = [values * slices / tp + masks + middles for values in in_tile]
-    if virtual_layout:
-        narrow = (sum(each.narrow_values for each in block.sublayers) for block in settings.family.blocks)
+    if virtual_layout and tp > 1:
+        narrow = (sum(each.narrow_values for each in block.sublayers) for block in settings.native.blocks)
         saved = [values + own * (1 - 1 / tp) for values, own in zip(saved, narrow, strict=True)]
     # Interleaving starts further chunks before the first backward pass.
     in_flight = min(micro_batches, pp - stage + ((pp - 1) / vpp if vpp > 1 else 0))
