@@ -75,6 +75,15 @@ def test_the_vocabulary_is_padded_for_the_slices_of_bitwise_numerics(job):
     assert [parameters, gradients / 1.5, optimizer] == held
 
 
+def test_the_fullest_stage_may_come_after_dense_ones(job):
+    keys = "architecture=qwen3_moe num_experts=64 moe_ffn_hidden_size=1024 moe_layer_freq=[0,0,1,0]"
+    config = configured(job, [*(f"model.language.{key}" for key in keys.split()), "parallel.language.pp=4"])
+    description = ModelDescription.of(config.model, tokenizer_size=300, seq_length=128)
+    own = Job(config, description, GPUS["h100"], 4, 8, 8, Samples.assumed(config))
+    memory = fullest_rank(own, Layout.of(config, Plan.of(config, 4).rank_map))
+    assert memory.parameters == pytest.approx(own.value_bytes * 64 * 3 * 32 * 1024, rel=0.01)
+
+
 def suggested(capsys, *arguments):
     assert main(["plan", *map(str, arguments), "--suggest", "--json"]) == 0
     return json.loads(capsys.readouterr().out)["suggestions"]

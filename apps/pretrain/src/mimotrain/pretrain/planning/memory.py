@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from mimotrain.mimo_models import Memory, encoder_memory, language_memory
+from mimotrain.mimo_models import Memory, encoder_memory, language_memory, language_parameters
 from mimotrain.pretrain.planning.job import Job, Layout
 
 
 def fullest_rank(job: Job, layout: Layout) -> Memory:
     """Returns the bytes that the layout's fullest rank needs, for all the modules that are placed on it."""
-    by_stage = {stage: [_language(job, layout, stage)] for stage in {0, min(1, layout.pp - 1), layout.pp - 1}}
+    by_stage = {stage: [_language(job, layout, stage)] for stage in _stages(job, layout)}
     separate = []
     for name in job.config.model.encoders:
         memory, placement = _encoder(job, layout, name), layout.encoder(name).placement
@@ -24,6 +24,18 @@ def fullest_rank(job: Job, layout: Layout) -> Memory:
             for each in ranks
         ]
     return max(ranks, key=sum)
+
+
+def _stages(job: Job, layout: Layout) -> set[int]:
+    """Returns the stages that may be the fullest. Of those with equal weights, the first has the most activations."""
+
+    def parameters(stage: int) -> float:
+        return sum(language_parameters(job.description, layout.tp, layout.ep, layout.pp, layout.vpp, stage))
+
+    stages = {0, min(1, layout.pp - 1), layout.pp - 1}
+    if job.config.model.language.moe_layer_freq != 1:  # The first stages may have nothing but dense blocks.
+        stages.add(max(range(layout.pp), key=parameters))
+    return stages
 
 
 def _language(job: Job, layout: Layout, stage: int) -> Memory:
