@@ -18,7 +18,7 @@ from mimotrain.data_collate import load_tokenizer
 RATE, EPSILON = 3e-3, 1e-4
 """The epsilon is well above the rounding errors that make up a key bias's gradient, so every weight can be compared."""
 TEXT_JOB = (
-    f"model.encoders=null data.valid=null data.seq_length=64 train.train_iters=2 optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
+    f"tokenizer=bytes model.encoders=null data.valid=null data.seq_length=64 train.train_iters=2 optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
 )
 _MOST_PARAMETERS = 30_000_000
 
@@ -108,7 +108,7 @@ def deviations_from_plain_loop(source, folder, overrides="", nproc=1):
     job, own = text_job(Path(folder), source)
     outcome = train(job, f"{own} optimizer.weight_decay=0 {overrides}", nproc, output="run")
     status, errors = call("export", job.parent / "run", job.parent / "out")
-    assert status == 0, errors
+    assert status == 0, errors[-200:]
     with warnings.catch_warnings(action="ignore"):
         model = loaded(source)
         with torch.device("meta"):  # Loading forgets which weights a class keeps fixed.
@@ -118,7 +118,9 @@ def deviations_from_plain_loop(source, folder, overrides="", nproc=1):
         losses, gradients = plain_loop(model, job, outcome.steps)
     tables = {"output.weight": model.get_output_embeddings(), "embedding.weight": model.get_input_embeddings()}
     names = {id(table.weight): name for name, table in tables.items() if table is not None}
-    found = {f"final {key}": value for key, value in weight_deviations(loaded(job.parent / "out"), model).items()}
+    model.save_pretrained(job.parent / "plain")  # Loading may change a weight, such as a padding token's row.
+    finals = weight_deviations(loaded(job.parent / "out"), loaded(job.parent / "plain"))
+    found = {f"final {key}": value for key, value in finals.items()}
     for step, loss, ours, theirs in zip(outcome.steps, losses, outcome.grads, gradients, strict=True):
         found[f"loss at step {step.step}"] = _relative(step.loss - loss, loss)
         floor = 1e-2 * max(grad.norm() for grad in theirs.values())  # Some are zero but for rounding.

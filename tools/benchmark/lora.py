@@ -11,8 +11,8 @@ from .workload import ASSISTANT, EOS, LORA_RANK, USER, Workload, conversation
 MEAN_LENGTH = 64
 
 
-def write(workload: Workload) -> None:
-    """Writes the data into the workload's folder, and mimotrain's untrained adapters in peft's form."""
+def write_data(workload: Workload) -> None:
+    """Writes the conversations into the workload's folder. The second tier trains on them too."""
     workload, rng, records, rows = workload.of_task("lora"), np.random.default_rng(0), [], []
     for _, length in sorted(workload.text_lengths(MEAN_LENGTH)):
         record, question, answer = conversation(rng, None, max(length, 6))
@@ -21,8 +21,12 @@ def write(workload: Workload) -> None:
     folder = workload.folder
     (folder / "lora.json").write_text(json.dumps(records))
     tokens = json.loads((folder / "tokens.json").read_text())
-    (folder / "tokens.json").write_text(json.dumps(tokens | {"lora": rows}))
+    (folder / "tokens.json").write_text(json.dumps(tokens | {"lora": rows, "second_tier": rows}))
 
+
+def write_adapters(workload: Workload) -> None:
+    """Writes mimotrain's untrained adapters in peft's form."""
+    folder = workload.folder
     untrained = {
         "output_dir": str(folder / "untrained"),
         "model": {"language": {"from_pretrained": str(folder / "text"), "lora": {"rank": LORA_RANK}}},

@@ -45,8 +45,9 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
     if task == "text":
         model = {"language": {"from_pretrained": str(folder / "text")}}
         data = {"train": str(folder / "train.txt"), "seq_length": workload.window}
-    elif task == "lora":
-        model = {"language": {"from_pretrained": str(folder / "text"), "lora": {"rank": LORA_RANK}}}
+    elif task in ("lora", "second_tier"):
+        own = {"lora": {"rank": LORA_RANK}} if task == "lora" else {"architecture": "transformers"}
+        model = {"language": {"from_pretrained": str(folder / "text"), **own}}
         data = {"train": str(folder / "lora.json"), "seq_length": 2048}
     else:
         frozen = {"language": {"frozen": task == "projector"}, "encoders": {"image": {"frozen": True}}}

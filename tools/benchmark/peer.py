@@ -58,7 +58,7 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         rows[timed] = sorted(rows[timed], key=lambda row: len(row["tokens"]))
 
     attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
-    base = "text" if task == "lora" else kind
+    base = "text" if task in ("lora", "second_tier") else kind
     model = _CLASSES[base].from_pretrained(workload.folder / base, attn_implementation=attention)
     if task == "lora":
         import peft

@@ -26,7 +26,7 @@ def usual_rivals(task: str) -> list[str]:
         return ["default", "compiled:default", *(["liger:default"] if cuda else ["unpadded", "compiled:unpadded"])]
     # One sample at a time leaves a GPU idle.
     shipped = [name for name in peer.SETTINGS if not (cuda and name == "unpadded")]
-    if task == "lora":
+    if task in ("lora", "second_tier"):
         return shipped
     shipped.remove("quarters")  # On a CPU, that is one sample too.
     if task == "projector":
@@ -122,6 +122,7 @@ def _add_figures(result: dict[str, Any], workload: Workload, task: str, timings:
         "projector": {"projector_cached": shipped},
         "smolvlm": {"smolvlm_tuned": shipped, "smolvlm_stronger": stronger},
         "lora": {"lora_default": "default", "lora_tuned": shipped, "lora_stronger": stronger},
+        "second_tier": {"second_tier_tuned": shipped, "second_tier_stronger": stronger},
         "text": {"text": shipped, "text_best": best},
     }
     for label, rival in comparisons[task].items():

@@ -65,8 +65,8 @@ class Workload:
         return cls(folder, sixths=6, batch=4, steps=2, window=512, threads=threads)
 
     def of_task(self, task: str) -> Self:
-        """Returns the sizes for one task. LoRA's samples are short, so its steps have more of them."""
-        return replace(self, batch=4 * self.batch) if task == "lora" else self
+        """Returns the sizes for one task. Those on short conversations have more of them in a step."""
+        return replace(self, batch=4 * self.batch) if task in ("lora", "second_tier") else self
 
     @property
     def samples(self) -> int:

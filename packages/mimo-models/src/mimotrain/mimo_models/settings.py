@@ -89,6 +89,11 @@ class ModelSettings(Settings):
         return {key: kind for key, kind in types.items() if ":" in kind}
 
     @property
+    def has_own_buffers(self) -> bool:
+        """Whether a module may have buffers that do not follow from its settings, and that a checkpoint must hold."""
+        return bool(self.user_classes or self.language.family.buffer_names)
+
+    @property
     def remote_code(self) -> list[str]:
         """The classes that the pretrained language model brings along, and that building it would run."""
         return self.language.family.remote_code

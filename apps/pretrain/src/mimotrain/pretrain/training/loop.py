@@ -128,7 +128,7 @@ def training_steps(run: Run, hooks: HookCalls, stopper: Stopper, saver: Saver) -
         if record.last and run.context.numerics.repeatable:
             boxes = itertools.chain(*own_weights(run).values())
             record = dataclasses.replace(record, weights_hash=weights_hash(boxes, run.world))
-        if run.config.model.user_classes and is_due(record, run.config.train.log_interval):
+        if run.description.settings.has_own_buffers and is_due(record, run.config.train.log_interval):
             record = dataclasses.replace(record, warnings=(*record.warnings, *buffers.warnings()))
         yield saver.with_wait(record)
         if record.last:

@@ -105,7 +105,7 @@ class Saver:
             if frozen and not link:
                 frozen = Staging(pin=False).copies_of(frozen)
         small_files = self._small_files | dict(self._hooks.state_files())
-        if run.config.model.user_classes:
+        if run.description.settings.has_own_buffers:
             small_files |= buffer_files(gathered_buffers(run.modules, run.world))
         manifest = self._manifest(temporary)
         write = functools.partial(self._writer.write, manifest, trained, frozen, small_files, link_frozen=link)

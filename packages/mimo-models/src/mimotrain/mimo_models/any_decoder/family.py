@@ -157,7 +157,7 @@ class TransformersFamily(DecoderFamily):
     def pretrained_rows(self) -> int:
         return self._skeleton.model.config.get_text_config().vocab_size
 
-    @property
+    @cached_property
     def buffer_names(self) -> Collection[str]:
         return [f"language.{key}" for key in self._skeleton.buffer_keys]
 
