@@ -13,7 +13,7 @@ TOWERS = {
     "qwen3_5": "qwen3_5",
     "qwen3_5_moe": "qwen3_5",
 }
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", *TOWERS]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3", *TOWERS]
 STEPS = 3
 
 
@@ -90,6 +90,10 @@ def language_model(rng, family):
             "linear_key_head_dim": rng.choice([4, 6]),
             "linear_value_head_dim": rng.choice([5, 6]),
         }
+    if family in ("mistral", "gemma3") and "num_experts" not in values:
+        values["sliding_window"] = rng.choice([3, 10, 30])
+    if family == "gemma3":
+        values["window_attn_skip_freq"] = rng.choice([2, 3])
     if chance(rng, 0.25) and "frozen" not in values:
         some = ["kv_a_proj_with_mqa", "o_proj"] if family == "deepseek_v3" else ["q_proj", "v_proj"]
         values["lora"] = {"rank": rng.choice([2, 3, 5])} | rng.choice([{}, {}, {"targets": some}])
@@ -147,6 +151,8 @@ def write_job(rng, folder, family):
         for name, kind, share in [("image", "clip", 0.6), ("audio", "whisper", 0.3)]:
             if chance(rng, share):
                 encoders[name] = encoder(rng, kind, language["num_attention_heads"])
+        if family == "gemma3" and "image" in encoders:
+            encoders["image"] |= {"type": "gemma3", "image_size": 16, "projector": {"pool": rng.choice([1, 2])}}
         for name, count in [("train", 12), ("valid", 2)]:
             images, clips = (rng.choices([0, 1, 2] if key in encoders else [0], k=count) for key in ("image", "audio"))
             write_records(folder / f"{name}.json", images, clips, seed=rng.getrandbits(32))
