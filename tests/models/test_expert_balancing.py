@@ -126,7 +126,7 @@ def follow(model, folder, outcome):
     ("kind", "nproc", "layout", "numerics"),
     [
         ("deepseek_v3", 2, "tp=2 sp full", "fast"),
-        ("mixtral", 2, "ep=2", "fast"),  # The second replica ends with a row of padding.
+        ("mixtral", 2, "ep=2", "fast"),
         long("deepseek_v3", 1, "", "fast"),
         long("deepseek_v3", 4, "cp=2 ep=2 zero", "fast"),
         long("deepseek_v3", 4, "tp=2 sp pp=2 full", "bitwise"),
@@ -173,10 +173,18 @@ def biases(outcome):
     return found
 
 
+def assert_same_balancing(ours, theirs):
+    assert_same(ours, theirs)
+    assert biases(ours).equal(biases(theirs))
+    for name in ("load_balancing_loss", "router_z_loss", "max_expert_load"):
+        logged = [[step.metrics.get(name) for step in outcome.steps] for outcome in (ours, theirs)]
+        assert logged[0] == pytest.approx(logged[1], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("more", "nproc", "layout"),
     [
-        ("", 2, "pp=2 vpp=2 full"),
+        long("", 2, "pp=2 vpp=2 full"),
         long("", 2, "cp=2 ep=2 selective zero; image colocated"),
         long("", 2, "fsdp2"),
         long("", 4, "tp=2 sp ep=2 mfsdp full"),
@@ -194,11 +202,8 @@ def test_no_layout_changes_the_result(job, more, nproc, layout):
         train(job, f"{overrides} {parallel(layout)} batch.micro_batch_tokens=110", nproc),
         reference(job, overrides, 3),
     )
-    assert_same(ours, theirs)
-    assert biases(ours).equal(biases(theirs)) and biases(ours).any() == (not more)
-    for name in ("load_balancing_loss", "router_z_loss"):
-        logged = [[step.metrics[name] for step in outcome.steps] for outcome in (ours, theirs)]
-        assert logged[0] == pytest.approx(logged[1], rel=1e-5)
+    assert_same_balancing(ours, theirs)
+    assert biases(ours).any() == (not more)
 
 
 @pytest.mark.long
@@ -229,11 +234,29 @@ def test_a_bitwise_run_in_bf16_moves_between_layouts(job, tmp_path, more, nproc,
     assert biases(ours).abs().max().item() == pytest.approx(0 if "lora" in more else 3e-3, rel=1e-6)
 
 
+def counting_empty_rows(batches, model):
+    batch = next(batches)
+    output, loss_function = default_forward_step(iter([batch]), model)
+    report = {"empty_rows": torch.tensor([float(not len(batch["sample_ids"])), 1])}
+    return output, lambda losses: (*loss_function(losses)[:2], report)
+
+
+def test_rows_of_padding_count_for_nothing(job):
+    # Interleaving takes rows in pairs, and each of the three samples has its own.
+    overrides = f"{SHORT} batch.global_batch_size=3 train.train_iters=2 data.valid=null"
+    layout = f"{parallel('pp=2 vpp=2 full')} batch.micro_batch_tokens=1"
+    ours, theirs = train(job, f"{overrides} {layout}", 2, counting_empty_rows), reference(job, overrides, 3)
+    assert [step.metrics["empty_rows"] for step in ours.steps] == [0.25, 0.25]
+    assert_same_balancing(ours, theirs)
+
+
 def spoiling(once, spoilt, state, batches, model):
-    output, loss_function = default_forward_step(batches, model)
+    """Gives rows of the second step a loss of NaN, and other tokens, which go to other experts."""
     if not state.training or state.progress.step != 1 or (once and spoilt):
-        return output, loss_function
+        return default_forward_step(batches, model)
     spoilt.append(True)
+    batch = next(batches)
+    output, loss_function = default_forward_step(iter([batch | {"input_ids": batch["input_ids"] * 0}]), model)
     return output, lambda losses: loss_function(losses * math.nan)
 
 
@@ -245,6 +268,7 @@ def test_a_skipped_step_moves_no_bias_and_a_rerun_counts_once(job):
     plain = train(job, overrides, forward_step=partial(spoiling, True, [True]))
     assert "transient" in rerun.steps[1].warnings[0]
     assert_identical(rerun, plain)
+    assert rerun.steps[1].metrics["max_expert_load"] == plain.steps[1].metrics["max_expert_load"]
 
 
 @pytest.mark.long

@@ -336,7 +336,7 @@ def test_the_logged_balancing_loss_is_that_of_whole_rows(job, tmp_path, layout):
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
-def test_the_balancing_loss_and_its_gradient_are_megatron_core_s(job, tmp_path):
+def test_the_balancing_loss_and_its_gradient_are_those_of_fast(job, tmp_path):
     """Rows of text are full, so both numerics take it over the same tokens."""
     (tmp_path / "train.txt").write_text(" ".join(str(n * n) for n in range(200)))
     overrides = f"{SHORT} {EXPERTS} data.train={tmp_path}/train.txt data.valid=null data.seq_length=16"
