@@ -176,8 +176,8 @@ def biases(outcome):
 def assert_same_balancing(ours, theirs):
     assert_same(ours, theirs)
     assert biases(ours).equal(biases(theirs))
-    for name in ("load_balancing_loss", "router_z_loss", "max_expert_load"):
-        logged = [[step.metrics.get(name) for step in outcome.steps] for outcome in (ours, theirs)]
+    for name in ("load_balancing_loss", "router_z_loss", *(["max_expert_load"] if biases(theirs).any() else [])):
+        logged = [[step.metrics[name] for step in outcome.steps] for outcome in (ours, theirs)]
         assert logged[0] == pytest.approx(logged[1], rel=1e-5)
 
 

@@ -17,7 +17,7 @@ MOST_SAMPLES = 2**62
 
 _LARGEST = {
     r"model\..*\.(num_layers|pool|linear_conv_kernel_dim)": 4096,
-    r"model\..*\.(num_experts|image_size|rank|num_mel_bins|make_vocab_size_divisible_by)": 2**16,
+    r"model\..*\.(num_experts|image_size|\w*rank|num_mel_bins|make_vocab_size_divisible_by)": 2**16,
     r"model\..*\.(\w*hidden_size|\w+_heads|\w+_head_dim|kv_channels|\w+_intermediate_size|max_source_positions)": 2**18,
     r"model\.language\.vocab_size|batch\.(micro|global)_batch_size|data\.seq_length": 2**24,
     r"batch\.micro_batch_tokens|bitwise\.unit_tokens": 2**30,  # A row's bounds are int32.
