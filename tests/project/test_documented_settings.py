@@ -86,6 +86,8 @@ def store_stand_ins(text):
         kind = next((kind for word, kind in STAND_INS.items() if word in name.lower()), "qwen3")
         if name == "llama":
             config = transformers.LlamaConfig(**TEXT, rope_parameters={"rope_type": "llama3", **LLAMA3})
+        elif "gemma-3" in name:
+            config = transformers.Gemma3Config(mm_tokens_per_image=49)  # Its defaults do not fit each other.
         else:
             config = transformers.AutoConfig.for_model(kind)
         config.save_pretrained(name)

@@ -43,8 +43,9 @@ class RopeScaling(Settings):
         return "{" + ", ".join(f"{key}: {value}" for key, value in self if value is not None) + "}"
 
     @classmethod
-    def read(cls, config: PreTrainedConfig, rope: Mapping[str, Any]) -> Self | None:
-        """Returns the scaling in `rope`, the rotary parameters of a transformers config, if it has any."""
+    def read(cls, config: PreTrainedConfig, rope: Mapping[str, Any] | None = None) -> Self | None:
+        """Returns the scaling in a transformers config, if it has any. `rope` is the part for one kind of block."""
+        rope = rope or config.rope_parameters
         require("rope_type", rope["rope_type"], ["default", "linear", "llama3", "yarn"])
         if rope["rope_type"] == "default":
             return None
