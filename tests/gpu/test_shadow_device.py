@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from decoders import store_decoder
 from harness import configured, long, make_job, parallel
 from shadow_device import DEVICE, ShadowDevice
 from whole_models import ragged_job, store_qwen, store_smolvlm
@@ -104,6 +105,17 @@ def test_a_whole_model_with_adapters_keeps_to_the_device(tmp_path, kind):
     [(mixes, [step])] = run_ranks(train_on_shadow_device, 1, config)
     assert not mixes, f"host and device tensors mix:{listed(mixes)}"
     assert step.total() == 2, f"a step has these host synchronisations:{listed(step)}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"), [("gpt2", "model.language.lora.rank=2"), long("lfm2", ""), long("gemma2", "")]
+)
+def test_a_decoder_of_transformers_keeps_to_the_device(job, tmp_path, kind, more):
+    """How often the host waits is up to transformers' code."""
+    source = store_decoder(kind, tmp_path, max_position_embeddings=128, vocab_size=261)
+    config = configured(job, f"precision=bf16 train.train_iters=2 model.language.from_pretrained={source} {more}")
+    [(mixes, _)] = run_ranks(train_on_shadow_device, 1, config)
+    assert not mixes, f"host and device tensors mix:{listed(mixes)}"
 
 
 class ReadsInBackward(torch.autograd.Function):

@@ -15,6 +15,7 @@ import soundfile
 import torch
 import transformers
 from commands import call
+from decoders import store_decoder
 from exports import WHISPER, model, tower
 from harness import configured, long, train
 from own_classes import NESTED, write_own_classes
@@ -63,6 +64,11 @@ def _with_lora(folder):
     return {"language": {"from_pretrained": str(folder), "lora": {"rank": 2}}, "encoders": {"audio": _AUDIO}}
 
 
+def _any_decoder(kind, encoders, folder, lora=None, **more):
+    store_decoder(kind, folder, max_position_embeddings=1024, **more)
+    return {"language": {"from_pretrained": str(folder), "lora": lora}, "encoders": encoders}
+
+
 def _with_nested_model(folder):
     transformers.AutoModel.from_config(transformers.CLIPVisionConfig(**VISION)).save_pretrained(folder / "tower")
     (folder / "nested.py").write_text(NESTED)
@@ -100,9 +106,16 @@ CASES = {
     "gemma3": model("gemma3", tower("gemma3", **_SOME_FRAMES), **_WINDOWS),
     "images that see ahead": model("gemma3", tower("gemma3", **_SOME_FRAMES) | {"audio": _AUDIO}, **_WINDOWS),
     "an averaging projector": model(encoders=tower("gemma3", image_size=16, projector={"pool": 2}, **_SOME_FRAMES)),
+    "gpt2": functools.partial(_any_decoder, "gpt2", tower("clip") | {"audio": _AUDIO}),
+    "capped logits and deepstack": functools.partial(_any_decoder, "gemma2", tower("qwen3_vl")),
+    "converted experts": functools.partial(_any_decoder, "glm4_moe", tower("siglip")),
+    "a second embedding": functools.partial(_any_decoder, "gemma4_text", tower("siglip")),
+    "convolutions and lora": functools.partial(
+        _any_decoder, "lfm2", {"audio": _AUDIO}, lora={"rank": 2}, vocab_size=261
+    ),
 }
 OF_TRANSFORMERS = {"llava", "llava with dinov2", "idefics3", "gemma3"}
-BY_DEFAULT = {"three encoders", "own classes", "deepstack and m-rope"}
+BY_DEFAULT = {"three encoders", "own classes", "deepstack and m-rope", "gpt2"}
 every_case = pytest.mark.parametrize("case", [case if case in BY_DEFAULT else long(case) for case in CASES])
 
 

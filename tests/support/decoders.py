@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from commands import call
-from harness import make_job, train
+from harness import TOLERANCE, make_job, train
 from tiny_configs import BY_TYPE, SIZES
 
 from mimotrain.data_collate import load_tokenizer
@@ -18,7 +18,8 @@ from mimotrain.data_collate import load_tokenizer
 RATE, EPSILON = 3e-3, 1e-4
 """The epsilon is well above the rounding errors that make up a key bias's gradient, so every weight can be compared."""
 TEXT_JOB = (
-    f"tokenizer=bytes model.encoders=null data.valid=null data.seq_length=64 train.train_iters=2 optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
+    "tokenizer=bytes model.encoders=null data.valid=null data.seq_length=64 train.train_iters=2 "
+    f"optimizer.adam_eps={EPSILON} batch.micro_batch_size=4"
 )
 _MOST_PARAMETERS = 30_000_000
 
@@ -34,7 +35,7 @@ def _tiny_values(kind):
             named = {"model_type": part.model_type} if inner is transformers.AutoConfig else {}
             values[key] = _tiny_values(type(part)) | named
     if "kv_lora_rank" in values:  # Latent attention has as many keys as queries.
-        values |= {key: SIZES["num_attention_heads"] for key in values.keys() & {"num_key_value_heads"}}
+        values |= dict.fromkeys(values.keys() & {"num_key_value_heads"}, SIZES["num_attention_heads"])
     return values | BY_TYPE.get(kind.model_type, {})
 
 
@@ -76,11 +77,17 @@ def answer_losses(model, tokenizer, record):
     return F.cross_entropy(logits[start - 1 :].float(), tokens[start:], reduction="none")
 
 
-def plain_loop(model, job, steps, tokenizer=None, losses_of=answer_losses):
+@torch.no_grad()
+def mean_loss(model, records):
+    tokenizer = load_tokenizer("bytes")
+    return torch.cat([answer_losses(model.eval(), tokenizer, record) for record in records]).mean().item()
+
+
+def plain_loop(model, job, steps, tokenizer=None, losses_of=answer_losses, rate=RATE):
     """Trains on the samples of `steps`, one at a time. Returns each step's loss, and its gradients after clipping."""
     tokenizer, records = tokenizer or load_tokenizer("bytes"), json.loads((job.parent / "train.json").read_text())
     trained = {key: each for key, each in model.train().named_parameters() if each.requires_grad}
-    optimizer, losses, gradients = torch.optim.AdamW(trained.values(), RATE, eps=EPSILON, weight_decay=0), [], []
+    optimizer, losses, gradients = torch.optim.AdamW(trained.values(), rate, eps=EPSILON, weight_decay=0), [], []
     for step in steps:
         for each in trained.values():  # As in Megatron, a weight that a step leaves out still takes its Adam step.
             each.grad = torch.zeros_like(each)
@@ -128,3 +135,10 @@ def deviations_from_plain_loop(source, folder, overrides="", nproc=1):
             own = ours.get(f"language.{names.get(id(model.get_parameter(key)), key)}", 0)
             found[f"gradient of {key} at step {step.step}"] = _relative(own - grad, max(grad.norm(), floor))
     return outcome, found
+
+
+def assert_as_plain_loop(source, folder, overrides="", nproc=1):
+    """Returns the run's summary."""
+    outcome, found = deviations_from_plain_loop(source, folder, overrides, nproc)
+    assert not {name: value for name, value in found.items() if value > TOLERANCE}
+    return "\n".join(outcome.summary)

@@ -10,7 +10,7 @@ _BY_SIZE = {
     16: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank kv_lora_rank "
     "moe_shared_expert_intermediate_size chunk_size mamba_chunk_size index_head_dim",
     8: "head_dim kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim "
-    "state_size ssm_state_size mamba_d_state sliding_window attention_chunk_size global_head_dim "
+    "state_size ssm_state_size mamba_d_state sliding_window attention_chunk_size "
     "hidden_size_per_layer_input",
     4: "num_hidden_layers num_layers decoder_layers encoder_layers num_attention_heads decoder_attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
@@ -30,7 +30,8 @@ BY_TYPE = {
     "falcon": {"alibi": True},
     "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0},
     "gemma3n_text": _SHARED_KEYS | {"laurel_rank": 4},
-    "gemma4_text": _SHARED_KEYS,
+    "gemma4_text": _SHARED_KEYS | {"global_head_dim": 16},
+    "gemma4_unified_text": _SHARED_KEYS | {"global_head_dim": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 8},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
     "granitemoehybrid": _LINEAR,
@@ -44,7 +45,7 @@ BY_TYPE = {
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": None},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": None},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
 """What a type needs to be built, or to have the parts that set it apart."""

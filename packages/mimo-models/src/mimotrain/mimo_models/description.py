@@ -38,10 +38,7 @@ class ModelDescription:
             )
         language.family.check_length(seq_length)
         if own_output_layer is None and language.from_pretrained and language.share_embeddings_and_output_weights:
-            from .huggingface.adapter_weights import weights_differ
-
-            names = ("embedding.weight", "output.weight")
-            own_output_layer = weights_differ(language.from_pretrained, language.family.weight_map, *names)
+            own_output_layer = language.family.has_own_output_layer()
         return cls(settings, vocab_size, seq_length, bool(own_output_layer))
 
     @property

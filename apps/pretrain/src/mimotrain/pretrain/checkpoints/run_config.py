@@ -16,6 +16,8 @@ from mimotrain.pretrain.config.tier import check_remote_code
 
 type Values = dict[str, object]
 
+_LANGUAGE_SOURCES = {"model.from_pretrained", "model.language.from_pretrained"}
+
 
 def load_config(
     name_or_path: str | os.PathLike[str],
@@ -49,6 +51,8 @@ def load_config(
         values = _with_own_export(resumed, values)
     values = load.with_export_spelt_out(values, trust_code)
     if checkpoint := resumed or _pretrained_checkpoint(values):
+        if checkpoint.manifest.config.model.language.family.whole_because and changes.keys() & _LANGUAGE_SOURCES:
+            _section(values, "model.language").pop("init_method_std", None)  # As when that source could be read.
         config = _completed_from(checkpoint, values, is_resumed=bool(resumed))
     else:
         config = load.validated(values)

@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     check_config_file(args, args.config, config, needed)
     if not config.checkpoint.pretrained_checkpoint:  # A new stage may depart from its from_pretrained.
         config.model.check_pretrained(download=False)
+    config.model.language.family.check_length(config.data.seq_length)
 
     @functools.cache
     def tokenizer() -> "PreTrainedTokenizerFast":

@@ -31,7 +31,11 @@ def read_settings(source: str) -> dict[str, object]:
     kind, is_remote = f"model_type {config.model_type}", bool(remote_classes(values))
     text = config.get_text_config()
     if quantised := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
-        raise UnsupportedOption(f"quantization_config {quantised!s:.80}. Quantised weights cannot be trained.")
+        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+        raise UnsupportedOption(
+            f"a quantization_config, and weights that are quantised ({method or 'in some way'}) cannot be trained. "
+            "Convert them to bf16, and remove that key from config.json."
+        )
     if config.is_encoder_decoder:
         raise UnsupportedOption(f"{kind}, which is an encoder-decoder. Only decoders are trained here.")
     if not (is_remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..errors import ModelError
 from ..families.base.decoder import Continuation, DecoderFamily
-from ..huggingface.files import raw_config
+from ..huggingface.files import adapter_config, raw_config
 from ..huggingface.remote_code import AUTO_CLASSES
 from ..huggingface.weight_map import WeightMap
 from ..lazy import Device, Dtype, PreTrainedConfig, PreTrainedModel, torch
@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from ..settings import ModelSettings
     from .anatomy import Decoder
     from .costs import MeasuredBlock
+    from .weights import LoadedWeights
 
 type Noise = Literal["trained", "none", "published"]
 """The dropout that a run asks for; none at all; or all that the model's config has."""
 
 _DROPOUTS = ("hidden_dropout", "attention_dropout")
+_TABLES = {"embedding.weight", "output.weight"}
 _USED_KEYS = {
     *("architecture", "from_pretrained", "transformers_config", "frozen", "lora", "vocab_size", *_DROPOUTS),
     # These are the pretrained model's, and are checked against it.
@@ -116,7 +118,7 @@ class TransformersFamily(DecoderFamily):
     @cached_property
     def outer_parameters(self) -> int:
         model, keys = self._skeleton.model, self._skeleton.keys
-        others = (model.get_parameter(keys[name]) for name in keys.keys() - {"embedding.weight", "output.weight"})
+        others = (model.get_parameter(keys[name]) for name in keys.keys() - _TABLES)
         return sum(each.numel() for each in others) - sum(block.size for block in self.blocks)
 
     def split_sizes(self) -> dict[str, int]:
@@ -128,10 +130,7 @@ class TransformersFamily(DecoderFamily):
 
     @property
     def weight_map(self) -> WeightMap:
-        """It has only the two tables. transformers itself maps the files' keys."""
-        paths, prefix = self._skeleton.table_paths, f"{self._skeleton.model.base_model_prefix}."
-        outside = {"output.weight": f"{paths['output']}.weight"} if "output" in paths else {}
-        return WeightMap({"embedding.weight": f"{paths['embedding'].removeprefix(prefix)}.weight"}, outside)
+        return WeightMap({})  # transformers itself maps the files' keys.
 
     def build(
         self, description: "ModelDescription", groups: "ProcessGroupCollection", options: "BuildOptions", device: Device
@@ -149,13 +148,21 @@ class TransformersFamily(DecoderFamily):
         return {**specs, **add_token_rows(chunk, new_tokens)} if new_tokens else specs
 
     def pretrained_weights(self, model: "ModelSettings", initial: "WeightSource") -> "WeightSource":
-        from .weights import loaded_weights
-
         self.settings.check_pretrained("model.language")
-        return loaded_weights(self._skeleton, str(self.settings.from_pretrained), self.weight_map)
+        return self._loaded()
+
+    def _loaded(self) -> "LoadedWeights":
+        from .weights import LoadedWeights
+
+        return LoadedWeights(self._skeleton, str(self.settings.from_pretrained))
 
     def pretrained_rows(self) -> int:
+        if adapter_config(str(self.settings.from_pretrained)):
+            return len(self._loaded().whole("embedding.weight"))
         return self._skeleton.model.config.get_text_config().vocab_size
+
+    def has_own_output_layer(self) -> bool:
+        return self._skeleton.is_tied and not torch.equal(*map(self._loaded().whole, _TABLES))
 
     @cached_property
     def buffer_names(self) -> Collection[str]:

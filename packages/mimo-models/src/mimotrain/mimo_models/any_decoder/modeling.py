@@ -58,7 +58,7 @@ class TransformersModel(nn.Module):
         self._twin = partial(family.construct, description, torch.float32, noise="none")
         recomputes = options.recompute == "full" or options.recompute_layers
         recompute = partial(_recompute, layers=options.recompute_layers) if recomputes else None
-        self.findings = findings = probe(self._twin(), device, recompute)
+        self.findings = findings = probe(self._twin(), self._twin(noise="published"), device, recompute)
 
         # Not `self.decoder`, in which megatron-core would look for its layers.
         decoder = self.anatomy = family.construct(description, options.dtype)

@@ -20,6 +20,9 @@ from .attention import attend_by_sample
 from .passes import Head, Passes
 from .twin import LENGTHS, Trial, agrees, holds
 
+_FAULT = 1e-3
+"""The difference that refuses a model. Rounding reaches 2e-5 in a deep one, and gradients show fainter leaks."""
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -35,10 +38,15 @@ class Findings:
     """Whether an embedding is its token's row, times any `embed_scale`."""
 
 
-def probe(twin: Decoder, device: torch.device, recompute: Callable[[Decoder], None] | None = None) -> Findings:
-    """Raises if the model cannot be trained rightly, or not after `recompute` if that is given."""
+def probe(
+    twin: Decoder, published: Decoder, device: torch.device, recompute: Callable[[Decoder], None] | None = None
+) -> Findings:
+    """Raises if the model cannot be trained rightly, or not after `recompute` if that is given.
+
+    `twin` is built without noise, and `published` with all that its config has.
+    """
     with undisturbed(), torch.enable_grad():
-        trial = _sound_trial(twin, device)
+        trial = _sound_trial(twin, published, device)
         passes = Passes(twin, one_call=True)
         idle, skips_weights = _unused_parameters(trial)
         head: Head = "chosen" if twin.head and holds(trial.matches, replace(passes, head="chosen")) else "all"
@@ -59,11 +67,13 @@ def probe(twin: Decoder, device: torch.device, recompute: Callable[[Decoder], No
     return Findings(packs, head, blocks_apart, idle, skips_weights, plain_embedding)
 
 
-def _sound_trial(twin: Decoder, device: torch.device) -> Trial:
+def _sound_trial(twin: Decoder, published: Decoder, device: torch.device) -> Trial:
     """Rounding may send a token to another expert, so a fault must show on two sets of tokens."""
     try:
         trial = Trial.of(twin, device)
-        if _fault(trial) and (fault := _fault(trial := trial.with_other_tokens())):
+        published.materialize(lambda name, like: twin.model.get_parameter(twin.keys[name]).data)
+        published.model.to(device).eval()
+        if _fault(trial, published) and (fault := _fault(trial := trial.with_other_tokens(), published)):
             raise ModelError(f"{twin.name} cannot be trained here, because {fault}.")
     except ModelError:
         raise
@@ -72,7 +82,7 @@ def _sound_trial(twin: Decoder, device: torch.device) -> Trial:
     return trial
 
 
-def _fault(trial: Trial) -> str | None:
+def _fault(trial: Trial, published: Decoder) -> str | None:
     model, passes = trial.twin.model, Passes(trial.twin, one_call=True)
     if not trial.expected.isfinite().all():
         return "its logits are not finite on random weights"
@@ -86,10 +96,12 @@ def _fault(trial: Trial) -> str | None:
             return f"a forward pass changes its {key}, so that each rank would have another"
     if not (agrees(in_evaluation, trial.expected) and agrees(in_training, trial.expected)):
         return "it computes something else in training than in evaluation, even without dropout"
+    if not agrees(Trial(published, trial.row).expected, trial.expected):
+        return "its noise, whose draws would follow the layout, cannot be turned off without changing its logits"
     ahead, others = trial.leaks(passes)
-    if ahead or not agrees(trial.alone(trial.row.tokens[:3]), trial.expected[:3]):
+    if ahead or not agrees(trial.alone(trial.row.tokens[:3]), trial.expected[:3], _FAULT):
         return "it is not causal: a token's logits depend on later tokens"
-    if others or not trial.matches(passes):
+    if others or not trial.matches(passes, _FAULT):
         return "the samples of a batch interact, so that the result would depend on the layout"
     return None
 
@@ -160,10 +172,11 @@ def _has_blocks_apart(trial: Trial, passes: Passes) -> bool:
     owned = [each for block in blocks for each in block.parameters()]
     if not blocks or len(alike) != len(blocks) or sum(map(set(owned).__contains__, uses)) != len(set(owned)):
         return False
+    expected = passes(trial.row)[0]
     with contextlib.ExitStack() as stack:
         for block in blocks:
             stack.enter_context(_as_under_fsdp(block))
-        return trial.matches(passes)
+        return agrees(passes(trial.row)[0], expected)
 
 
 @contextlib.contextmanager

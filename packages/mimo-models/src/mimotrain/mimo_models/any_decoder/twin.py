@@ -19,11 +19,13 @@ _WATCHED = slice(7, 12)
 _TOLERANCE = 1e-4
 _NO_GRADIENT = 1e-7
 """As a share of the largest. Where a mask or a batch keeps tokens apart, it is exactly zero."""
+_GAIN = 0.3
+"""Of the norms. At 1, a deep model whose attention is not scaled would magnify rounding errors beyond the tolerance."""
 _PERIOD, _ALIGNMENT = 262_147, 64
 
 
-def agrees(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+def agrees(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def holds[**P](check: Callable[P, bool], *args: P.args, **kwargs: P.kwargs) -> bool:
@@ -44,7 +46,7 @@ def _randomize(twin: Decoder, device: torch.device) -> None:
 
     def values(name: str, like: Tensor) -> Tensor:
         if like.dim() < 2:
-            return (0.2 * torch.randn(like.shape) + (0 if name.endswith("bias") else 1)).to(device)
+            return _GAIN * (0.2 * torch.randn(like.shape) + (0 if name.endswith("bias") else 1)).to(device)
         return pool(like.shape)[offsets[name] :][: like.numel()].view(like.shape).data
 
     twin.materialize(values)
@@ -76,9 +78,9 @@ class Trial:
     def each_alone(self) -> Tensor:
         return torch.cat([self.alone(tokens) for tokens in self.row.tokens.split_with_sizes(LENGTHS)])
 
-    def matches(self, passes: Passes) -> bool:
+    def matches(self, passes: Passes, tolerance: float = _TOLERANCE) -> bool:
         logits, places = passes(self.row)
-        return agrees(logits, self.expected[places])
+        return agrees(logits, self.expected[places], tolerance)
 
     def gradient(self, passes: Passes) -> Tensor:
         """Returns that of some logits at the start of the second sample, for each token's embedding."""

@@ -1,80 +1,88 @@
 """Has transformers load a decoder's weights, so that it renames, joins and ties them as it does for anyone."""
 
 import copy
-import functools
 import warnings
-from typing import Any
+from dataclasses import replace
 
 import torch
 import transformers
 from torch import Tensor
 
 from ..errors import ModelError
-from ..huggingface.adapter_weights import open_weights, weights_differ
+from ..huggingface.adapter_weights import AdaptedWeights, Weights
 from ..huggingface.files import adapter_config, base_of, readable
 from ..huggingface.weight_files import WeightFiles
-from ..huggingface.weight_map import WeightMap
-from ..parameters.pieces import Piece, WeightSource
+from ..parameters.pieces import Piece
 from ..parameters.pretrained import grown
 from .anatomy import Decoder, undisturbed
 
 
-def loaded_weights(skeleton: Decoder, source: str, tables: WeightMap) -> WeightSource:
-    """Returns the parameters and the stored buffers in `source`. Tables that are too short gain the mean row."""
-    keys = skeleton.keys | {f"{name}.weight": f"{path}.weight" for name, path in skeleton.table_paths.items()}
-    vocab_size = skeleton.model.config.get_text_config().vocab_size
+class _State:
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        self._state, self.keys = state, dict.fromkeys(state)
 
-    @functools.cache
-    def state() -> dict[str, Tensor]:
-        loaded, names = _load(skeleton, source), ("embedding.weight", "output.weight")
-        is_parted = skeleton.is_tied and not torch.equal(*(loaded[keys[name]] for name in names))
-        if is_parted and not weights_differ(source, tables, *names):
-            raise ModelError(f"{source} has an output layer of its own. Set tie_word_embeddings false in its config.")
-        return loaded
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._state[key].shape)
 
-    def read(piece: Piece) -> Tensor:
-        name = piece.name.removeprefix("language.")
-        if (values := state().get(keys.get(name, name))) is None:
-            raise ModelError(f"{source} has no weights for {piece.name}.")
-        if values.numel() == 1 == torch.Size(piece.shape).numel():
-            return values.view(piece.shape)[piece.box]
-        if vocab_size <= len(values) < piece.shape[0] and values.shape[1:] == piece.shape[1:]:
-            rows = Piece(name, piece.shape, (piece.box[0], slice(None)), piece.rows)
-            return grown(values.view(len(values), -1), rows).view(-1, *piece.shape[1:])[:, *piece.box[1:]]
+    def read(self, key: str, box: tuple[slice, ...]) -> Tensor:
+        return self._state[key][box]
+
+
+class LoadedWeights:
+    """The parameters and the stored buffers of a pretrained model, with any peft adapter merged into them."""
+
+    def __init__(self, skeleton: Decoder, source: str) -> None:
+        self._source, self._vocab_size = source, skeleton.model.config.get_text_config().vocab_size
+        tables = {f"{name}.weight": f"{path}.weight" for name, path in skeleton.table_paths.items()}
+        self._keys, state = skeleton.keys | tables, _load(skeleton, base_of(source))
+        self._weights: Weights = _State(state)
+        if adapter := adapter_config(source):
+            embedding, head = tables["embedding.weight"], tables.get("output.weight", "")
+            if skeleton.is_tied and state[head].data_ptr() == state[embedding].data_ptr():
+                del state[head]  # As in the files, by which the adapter knows that it is tied.
+            transposed = [f"{path}.weight" for path, layer in skeleton.linear_layers.items() if layer.transposed]
+            self._weights = AdaptedWeights(source, adapter, _State(state), (embedding, head), transposed)
+
+    def whole(self, name: str) -> Tensor:
+        """Takes a logical name, without `language`."""
+        if (key := self._keys.get(name, name)) not in self._weights.keys:
+            raise ModelError(f"{self._source} has no weights for language.{name}.")
+        return self._weights.read(key, ())
+
+    def __call__(self, piece: Piece) -> Tensor:
+        """A weight that has too few rows for the vocabulary gains its mean row."""
+        values = self.whole(piece.name.removeprefix("language."))
+        if values.dim() == 0:
+            return values.view(piece.shape)
+        if self._vocab_size <= len(values) < piece.shape[0] and values.shape[1:] == piece.shape[1:]:
+            rows = grown(values.reshape(len(values), -1), replace(piece, box=(piece.box[0], slice(None))))
+            return rows.view(-1, *piece.shape[1:])[:, *piece.box[1:]]
         if values.shape != piece.shape:
-            raise ModelError(f"{source}'s {name} has the shape {tuple(values.shape)}, but needs {piece.shape}.")
+            raise ModelError(f"{self._source} has the shape {tuple(values.shape)} for {piece.name}, not {piece.shape}.")
         return values[piece.box]
-
-    return read
 
 
 def _load(skeleton: Decoder, source: str) -> dict[str, Tensor]:
-    files, base = open_weights(source), base_of(source)
-    # In their own type the weights stay in the mapped files. A narrower one would round them.
-    dtypes = WeightFiles(base).float_types()
-    options: dict[str, Any] = {"dtype": dtypes.pop() if len(dtypes) == 1 else torch.float32}
-    config = copy.deepcopy(skeleton.model.config)
-    if adapted := adapter_config(source):
-        merged = {key: files.read(key, tuple(slice(0, size) for size in files.shape(key))) for key in files.keys}
-        options = {"dtype": torch.float32, "state_dict": merged}
-    had_bars = transformers.logging.is_progress_bar_enabled()
+    dtypes, had_bars = WeightFiles(source).float_types(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         with undisturbed():
             model, report = type(skeleton.model).from_pretrained(
-                None if adapted else readable(base),
-                config=config,
+                readable(source),
+                config=copy.deepcopy(skeleton.model.config),
+                # In their own type the weights stay in the mapped files. A narrower one would round some.
+                dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
                 trust_remote_code=False,  # The class is already chosen.
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # They are named below.
-                **options,
             )
     except Exception as error:
         raise ModelError(f"transformers cannot load {source}: {error!r:.300}") from error
     finally:
         if had_bars:
             transformers.logging.enable_progress_bar()
-    for key, stored, needed in sorted(report["mismatched_keys"]):
+    if mismatched := sorted(report["mismatched_keys"]):
+        key, stored, needed = mismatched[0]
         raise ModelError(f"{source}'s {key} has the shape {tuple(stored)}, but {skeleton.name} needs {tuple(needed)}.")
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{source} has no weights for {missing[0]} of {skeleton.name}.")

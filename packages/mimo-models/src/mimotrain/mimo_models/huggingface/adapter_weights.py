@@ -2,7 +2,9 @@
 
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -39,16 +41,34 @@ class _Update:
     """Whose `rows` those are."""
 
 
+class Weights(Protocol):
+    """The members of `WeightFiles` that an adapter's base needs."""
+
+    keys: dict[str, None]
+
+    def shape(self, key: str) -> tuple[int, ...]: ...
+
+    def read(self, key: str, box: tuple[slice, ...]) -> Tensor: ...
+
+
 class AdaptedWeights:
     """Answers as `WeightFiles` does. A weight that the adapter changes is merged whole, in fp32, and then cut."""
 
-    def __init__(self, source: str, config: AdapterConfig) -> None:
-        self._source, self._config, self._base = source, config, WeightFiles(base_of(source))
+    def __init__(
+        self,
+        source: str,
+        config: AdapterConfig,
+        base: Weights,
+        tables: tuple[str, str] = ("embed_tokens.weight", "lm_head.weight"),
+        transposed: Collection[str] = (),
+    ) -> None:
+        """`tables` end the keys of the embedding and the output layer. `transposed` weights are [inputs, outputs]."""
+        self._source, self._config, self._base, self._tables = source, config, base, tables
         self.keys = dict(self._base.keys)
         self._copied: dict[str, str] = {}
         """The base's key for a tied output layer, which its files leave out."""
-        embedding = next((key for key in self.keys if key.endswith("embed_tokens.weight")), None)
-        head = next((key for key in self.keys if key.endswith("lm_head.weight")), "lm_head.weight")
+        embedding = next((key for key in self.keys if key.endswith(tables[0])), None)
+        head = next((key for key in self.keys if key.endswith(tables[1])), tables[1])
         tied = getattr(read_config(source), "tie_word_embeddings", False)
         if embedding and tied and head not in self.keys:
             self.keys[head], self._copied[head] = None, embedding
@@ -56,6 +76,8 @@ class AdaptedWeights:
         if embedding and tied and embedding in self._updates:
             self._updates[head] = self._for_tied_head(self._updates[embedding], self._updates.get(head))
         for key, update in self._updates.items():
+            if key in transposed and update.left is not None and update.right is not None:
+                update.left, update.right = update.right.T, update.left.T
             self._check(key, update)
         # The pieces of query, key and value take turns. Not a bound method, whose cycle would keep the files mapped.
         self._merged = functools.lru_cache(maxsize=3)(
@@ -104,7 +126,7 @@ class AdaptedWeights:
         """In peft, a tied output layer shares the embedding's stored weight and token rows, but no other change."""
         if self._config.ensure_weight_tying:
             return embedding
-        head = own or _Update("lm_head")
+        head = own or _Update(self._tables[1].removesuffix(".weight"))
         if self._config.has_own_copy(head.module):
             return head
         if head.whole is None and not self._config.has_own_copy(embedding.module):
@@ -114,7 +136,7 @@ class AdaptedWeights:
     def _check(self, key: str, update: _Update) -> None:
         base, shape = self._base.shape(self._copied.get(key, key)), self.shape(key)
         known = base[0] if update.whole is None else len(update.whole)
-        may_grow = key.endswith(("embed_tokens.weight", "lm_head.weight"))
+        may_grow = key.endswith(self._tables)
         fits = shape == base or (may_grow and known >= base[0] and shape[1:] == base[1:])
         left, right = update.left, update.right
         if left is not None and right is not None:
@@ -138,7 +160,7 @@ def _plain(key: str) -> str:
 
 
 def _merged(
-    base: WeightFiles, copied: dict[str, str], updates: dict[str, _Update], config: AdapterConfig, key: str
+    base: Weights, copied: dict[str, str], updates: dict[str, _Update], config: AdapterConfig, key: str
 ) -> Tensor:
     update, values = updates[key], updates[key].whole
     if values is None:
@@ -158,7 +180,7 @@ def _merged(
 def open_weights(source: str) -> WeightFiles | AdaptedWeights:
     """Opens a pretrained model's weights as transformers would compute with them: with any adapter that it holds."""
     config = adapter_config(source)
-    return AdaptedWeights(source, config) if config else WeightFiles(source)
+    return AdaptedWeights(source, config, WeightFiles(base_of(source))) if config else WeightFiles(source)
 
 
 def weights_differ(source: str, weight_map: WeightMap, first: str, second: str) -> bool:

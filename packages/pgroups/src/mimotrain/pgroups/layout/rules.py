@@ -67,6 +67,8 @@ def tp_problems(shape: ModuleShape, tp: int) -> Iterator[str]:
 def shape_problems(key: str, grid: Grid, chunks: int, shape: ModuleShape) -> Iterator[str]:
     """Yields the ways in which a grid does not divide a module. `key` is the setting that gave it that grid."""
     yield from (f"{key}.{problem}" for problem in tp_problems(shape, grid.tp))
+    if shape.whole and grid.cp * grid.pp > 1:
+        yield f"{key} has cp {grid.cp} and pp {grid.pp}, but each rank holds this module whole."
     if chunks > shape.layers:
         product = f"pp {grid.pp}" + (f" x vpp {chunks // grid.pp}" if chunks > grid.pp else "")
         yield f"{key} has {chunks} stages ({product}), but the module has only {shape.layers} layers."

@@ -145,6 +145,10 @@ class DecoderFamily(ModuleFamily["LanguageSettings"]):
     def pretrained_rows(self) -> int:
         """Returns the rows of the embedding in `from_pretrained`."""
 
+    @abstractmethod
+    def has_own_output_layer(self) -> bool:
+        """Tells whether `from_pretrained`, whose config ties the output layer, stores one that differs."""
+
     @property
     def buffer_names(self) -> Collection[str]:
         """Those of a chunk's `own_buffers`, which start from a weight source too."""

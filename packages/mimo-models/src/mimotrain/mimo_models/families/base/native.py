@@ -62,6 +62,11 @@ class NativeTier(DecoderFamily):
 
         return mapped_rows(self.settings)
 
+    def has_own_output_layer(self) -> bool:
+        from ...huggingface.adapter_weights import weights_differ
+
+        return weights_differ(str(self.settings.from_pretrained), self.weight_map, "embedding.weight", "output.weight")
+
     def generation(self, chunk: Any) -> Continuation:
         from ...modules.generation import Generation
 
