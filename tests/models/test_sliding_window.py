@@ -103,6 +103,35 @@ def test_flops_count_the_pairs_within_the_window():
     assert full.language(5, 1) - windowed.language(5, 1) == 3 * full.per_pair * 2 / 3
 
 
+SIX_BLOCKS = {"num_layers": 6, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 10}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "window", "frequency"),
+    [
+        ("gemma3", None, 1),
+        ("gemma3", None, None),
+        ("gemma3", 3, 7),
+        ("qwen2", 3, (0, 0, 1, 1, 1, 1)),
+        ("qwen3", 3, None),
+    ],
+)
+def test_an_export_s_config_gives_the_same_windows_again(tmp_path, architecture, window, frequency):
+    keys = {"architecture": architecture, "sliding_window": window, "window_attn_skip_freq": frequency}
+    ours = ModelSettings(language=SIX_BLOCKS | keys).language.native
+    ours.config().save_pretrained(tmp_path)
+    again = ModelSettings(from_pretrained=str(tmp_path))
+    again.check_pretrained()
+    assert [*map(again.language.native.window, range(6))] == [*map(ours.window, range(6))]
+
+
+@pytest.mark.parametrize(("architecture", "frequency"), [("qwen3", 1), ("gemma3", (0,) * 6)])
+def test_a_window_that_no_block_has_is_refused(architecture, frequency):
+    keys = {"architecture": architecture, "sliding_window": 3, "window_attn_skip_freq": frequency}
+    with pytest.raises(ValueError, match="sliding_window does nothing"):
+        ModelSettings(language=SIX_BLOCKS | keys)
+
+
 @pytest.mark.parametrize(("nproc", "layout"), [(2, "cp=2"), long(4, "tp=2 sp cp=2 selective")])
 def test_the_promise_holds(tmp_path, nproc, layout):
     job = make_job(tmp_path)

@@ -74,7 +74,16 @@ class LanguageFamily(NativeTier):
         if "window_attn_skip_freq" not in self.keys or not self.has_windows:
             return {}
         windows = [self.window(block) for block in range(self.settings.num_layers)]
-        return _window_settings(max(filter(None, windows), default=None), [*map(bool, windows)])
+        return self._window_settings(max(filter(None, windows), default=None), [*map(bool, windows)])
+
+    @classmethod
+    def _window_settings(cls, window: int | None, slides: Sequence[bool]) -> dict[str, object]:
+        """Returns the keys for blocks of which those in `slides` have the window. Equal blocks give equal keys."""
+        if not (window and any(slides)):  # Two Nones would stand for the family's own window.
+            return {"sliding_window": None, "window_attn_skip_freq": 1 if cls.sliding_window else None}
+        period = (*slides, False).index(False) + 1
+        regular = all(each == bool((index + 1) % period) for index, each in enumerate(slides))
+        return {"sliding_window": window, "window_attn_skip_freq": period if regular else tuple(map(int, slides))}
 
     @cached_property
     def blocks(self) -> Sequence[Block]:
@@ -131,7 +140,7 @@ class LanguageFamily(NativeTier):
         if "rotary_percent" not in cls.keys:
             require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
         slides = [kind == "sliding_attention" for kind in getattr(config, "layer_types", ["sliding_attention"])]
-        window = _window_settings(getattr(config, "sliding_window", None), slides)
+        window = cls._window_settings(getattr(config, "sliding_window", None), slides)
         if "window_attn_skip_freq" not in cls.keys:
             del window["window_attn_skip_freq"]
         return window | {
@@ -171,6 +180,8 @@ class LanguageFamily(NativeTier):
             self.settings._check_length("window_attn_skip_freq", frequency)
             if not (self.has_windows and (self.settings.sliding_window or self.sliding_window)):
                 raise ValueError("window_attn_skip_freq does nothing without sliding_window, or with experts")
+            if settings.sliding_window and not any(map(self.window, range(settings.num_layers))):
+                raise ValueError("sliding_window does nothing, as window_attn_skip_freq leaves it out of every block")
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
         if name.startswith("language.layers."):
@@ -227,12 +238,3 @@ class LanguageFamily(NativeTier):
             outside={"output.weight": "lm_head.weight"},
             unused=("*rotary_emb.inv_freq",),  # Older versions of transformers stored it.
         )
-
-
-def _window_settings(window: int | None, slides: Sequence[bool]) -> dict[str, object]:
-    """Returns the keys for blocks of which those in `slides` have the window. Equal blocks give equal keys."""
-    if not (window and any(slides)):
-        return {"sliding_window": None, "window_attn_skip_freq": None}
-    period = (*slides, False).index(False) + 1
-    regular = all(each == bool((index + 1) % period) for index, each in enumerate(slides))
-    return {"sliding_window": window, "window_attn_skip_freq": period if regular else tuple(map(int, slides))}
