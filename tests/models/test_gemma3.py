@@ -10,7 +10,7 @@ import transformers
 from commands import call
 from harness import assert_bitwise, assert_same, configured, joined, long, parallel, reference, train
 from test_qwen_whole_models import ONE_ROW, loaded, printed, saving_logits
-from whole_models import assert_gradients, our_ids, ragged_job, store_gemma, their_inputs, their_losses
+from whole_models import assert_gradients, our_ids, ragged_job, store_gemma, store_qwen, their_inputs, their_losses
 
 from mimotrain.mimo_models import ModelDescription, ModelError, ModelSettings, encoder_parameters, language_parameters
 from mimotrain.pgroups.testing import run_ranks
@@ -113,15 +113,18 @@ def test_generation_in_a_batch_has_the_logits_of_transformers(job, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("frozen", [True, False])
-def test_peft_loads_its_adapter(job, tmp_path, frozen):
-    options = "model.language.lora.rank=2 model.encoders.image.frozen=true optimizer.lr=0.02"
+@pytest.mark.parametrize(("frozen_tower", "frozen"), [(True, True), (True, False), (False, False)])
+def test_peft_loads_its_adapter(job, tmp_path, frozen_tower, frozen):
+    options = f"model.language.lora.rank=2 model.encoders.image.frozen={frozen_tower} optimizer.lr=0.02"
     outcome = train(job, f"{options} model.encoders.image.projector.frozen={frozen}", output=tmp_path)
     assert call("export", tmp_path, tmp_path / "out", "--adapter")[0] == 0
     base = peft.PeftConfig.from_pretrained(tmp_path / "out").base_model_name_or_path
+    assert base == str(job.parent / "model")
     model, processor = loaded(base)
     loss = their_losses(peft.PeftModel.from_pretrained(model, tmp_path / "out"), processor, job).mean().item()
     assert outcome.evaluations[-1].valid_loss == pytest.approx(loss, 1e-5)
+    again = train(job, f"model.from_pretrained={tmp_path}/out optimizer.lr=0 train.train_iters=1")
+    assert again.evaluations[-1].valid_loss == pytest.approx(loss, 1e-5)
 
 
 def test_the_parameters_of_the_4b_model_are_counted_as_transformers_has_them(tmp_path):
@@ -154,3 +157,13 @@ def test_the_parameters_of_the_4b_model_are_counted_as_transformers_has_them(tmp
 def test_what_cannot_work_is_refused_by_name(job, override, message):
     with pytest.raises((ConfigError, ModelError), match=message):
         train(job, override)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_the_second_tier_refuses_a_whole_model_whose_images_it_would_take_as_text(tmp_path, kind):
+    store_gemma(tmp_path) if kind == "gemma3" else store_qwen(tmp_path, kind)
+    language = {"from_pretrained": str(tmp_path), "architecture": "transformers"}
+    with pytest.raises(ValueError, match=f"the encoder image .* architecture {kind}"):
+        ModelSettings(from_pretrained=str(tmp_path), language=language)
+    clip = {"type": "clip", "num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
+    assert ModelSettings(language=language, encoders={"image": clip}).language.family.whole_because

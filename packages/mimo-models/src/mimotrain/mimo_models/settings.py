@@ -1,5 +1,6 @@
 """The `model` section of a config: one description for every layout. Imports no torch."""
 
+import json
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, model_validator
 from .errors import ModelError as ModelError
 from .families.base.encoder_settings import EncoderSettings as EncoderSettings
 from .families.base.exported_classes import has_exported_projector
+from .families.base.language import LanguageFamily
 from .families.base.language_settings import LanguageSettings as LanguageSettings
 from .families.base.native import transformer_splits
 from .families.base.towers import ReplicatedTower
@@ -120,4 +122,19 @@ class ModelSettings(Settings):
                 )
         if self.language.frozen and all(e.frozen and e.projector.frozen for e in self.encoders.values()):
             raise ValueError("every module is frozen, so there is nothing to train")
+        return self
+
+    @model_validator(mode="after")
+    def _check_media_in_second_tier(self) -> Self:
+        """That tier takes placeholders as text, which is not what some pretrained models do with their own tower's."""
+        model_type = json.loads(self.language.transformers_config or "{}").get("model_type")
+        if native := LanguageFamily.by_model_type().get(model_type):
+            for name, encoder in self.encoders.items():
+                sees_ahead = encoder.type in native.sees_ahead_in
+                if sees_ahead or (native.mrope_section and encoder.family.media_class.mrope):
+                    need = "attention in both directions" if sees_ahead else "M-RoPE positions"
+                    raise ValueError(
+                        f"the tokens of the encoder {name} need {need} in this model, which architecture "
+                        f"transformers cannot give them. Use architecture {native.name}"
+                    )
         return self

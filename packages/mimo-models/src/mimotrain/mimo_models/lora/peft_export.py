@@ -1,6 +1,6 @@
 """Writes LoRA's adapters as a folder that peft loads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "target_modules": targets,
-        "modules_to_save": sorted({key.rpartition(".")[0] for key in trained}) or None,
+        "modules_to_save": _outermost({key.rpartition(".")[0] for key in trained}) or None,
     }
     if any(language.family.linear_layers[layer].transposed for layer in language.adapted_layers):
         config["fan_in_fan_out"] = True
@@ -81,6 +81,10 @@ def write_adapter(model: Export, folder: Path, source: str | None, final_folder:
         notes += _serving_notes(config)
     kind = "joined model" if joined else type(base).__name__
     return [f"{folder.name}: load it with peft's PeftModel, on the {kind} in {source}.", *notes]
+
+
+def _outermost(modules: Collection[str]) -> list[str]:
+    return sorted(each for each in modules if not any(each.startswith(f"{other}.") for other in modules))
 
 
 def _serving_notes(config: Mapping[str, object]) -> Iterator[str]:
@@ -125,8 +129,12 @@ def _trained_modules(model: Export, base: transformers.PreTrainedModel) -> dict[
         finder = KeyFinder(replace(encoder.family.weight_map, outside=whole.projector_keys), base.state_dict())
         for logical in (each for each in model.names if each.startswith(f"{name}.")):
             own_name = logical.removeprefix(f"{name}.")
-            if not (encoder.projector.frozen if own_name.startswith("projector.") else encoder.frozen):
-                if not (key := finder.key_of(own_name)) or any(base.get_submodule(key.rpartition(".")[0]).children()):
+            in_projector = own_name.startswith("projector.")
+            if not (encoder.projector.frozen if in_projector else encoder.frozen):
+                if not (key := finder.key_of(own_name)):
+                    return None
+                # A module is replaced with all that it holds, and only a projector is sure to have trained whole.
+                if not in_projector and any(base.get_submodule(key.rpartition(".")[0]).children()):
                     return None
                 weights[key] = model.read(logical)
     return weights
