@@ -49,3 +49,6 @@ BY_TYPE = {
     "zaya": {"num_experts_per_tok": 1},
 }
 """What a type needs to be built, or to have the parts that set it apart."""
+_AFTER_PADDING = "camembert data2vec-text prophetnet roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
+"""These count their positions on from the padding's."""
+BY_TYPE |= {kind: BY_TYPE.get(kind, {}) | {"max_position_embeddings": 66} for kind in _AFTER_PADDING.split()}

@@ -3,6 +3,7 @@
 The settings' roles decide which of them may differ from those that the checkpoint was written with.
 """
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -187,6 +188,16 @@ def _changes(before: Config, after: Config) -> dict[str, str]:
 
 
 def _line(key: str, was: object, now: object) -> str:
+    if key == "model.language.transformers_config":  # It is a whole config.json.
+        was, now = _own_values(was, now), _own_values(now, was)
     if str(was) == str(now):  # One is text, and the other the number that it spells.
         was, now = repr(was), repr(now)
     return f"{key}={now} (was {was})"
+
+
+def _own_values(text: object, other: object) -> str | None:
+    """Returns the part of one JSON object that another does not share."""
+    if not (text and other):
+        return "{...}" if text else None
+    theirs = json.loads(str(other)).items()
+    return json.dumps(dict(item for item in json.loads(str(text)).items() if item not in theirs))

@@ -84,10 +84,12 @@ def _example(config: Config, contents: Contents) -> str:
         processor = "folder" if contents.is_joined else weights
     elif contents.is_adapter:
         weights = "PeftConfig.from_pretrained(folder).base_model_name_or_path"
-    lines.append(f"model = {model_class}.from_pretrained({weights}{trust if contents.is_joined else ''})")
+    has_code = contents.is_joined or config.model.remote_code
+    lines.append(f"model = {model_class}.from_pretrained({weights}{trust if has_code else ''})")
     if contents.is_adapter:
         lines.append("model = PeftModel.from_pretrained(model, folder)")
-    options = trust if contents.has_own_processor else f', backend="{contents.backend}"' if contents.backend else ""
+    backend = f', backend="{contents.backend}"' if contents.backend else ""
+    options = trust if contents.has_own_processor or config.model.remote_code else backend
     lines += [f"processor = {processor_class}.from_pretrained({processor}{options})", ""]
 
     if not contents.is_chat:

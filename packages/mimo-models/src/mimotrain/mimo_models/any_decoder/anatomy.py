@@ -93,6 +93,12 @@ class Decoder:
         tables = {"embedding": self.embedding, "output": self.head}
         return {name: self.path_of(table) for name, table in tables.items() if table and hasattr(table, "weight")}
 
+    @property
+    def first_position(self) -> int:
+        """Models such as RoBERTa keep a row of their learnt positions for padding, and count on from there."""
+        tables = (each for path, each in self.model.named_modules() if path.endswith(".position_embeddings"))
+        return max((row + 1 for each in tables if (row := getattr(each, "padding_idx", None)) is not None), default=0)
+
     @cached_property
     def blocks(self) -> nn.ModuleList:
         """The largest list of modules in the innermost model that has the embedding, and so not in a tower."""

@@ -23,6 +23,14 @@ _DROPOUTS = {
     "hidden_dropout": r"(resid_|residual_|hidden_)?p?drop(out)?(_prob|_rate)?",
 }
 _NOISE = r"dropout|pdrop|layerdrop|drop_path|jitter"
+_LEFT_OUT = {
+    "transformers_version",
+    "return_dict",
+    "output_attentions",
+    "output_hidden_states",
+    "gradient_checkpointing",
+}
+"""These say how a model was once saved or called, and not what it computes."""
 
 
 def read_settings(source: str) -> dict[str, object]:
@@ -44,7 +52,7 @@ def read_settings(source: str) -> dict[str, object]:
     if lacking := [_SIZES[ours][0] for ours, size in sizes.items() if not size]:
         raise UnsupportedOption(f"{kind}, whose config states no {lacking[0]}.")
     heads = first_of(text, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
-    left_out = {"transformers_version", "_name_or_path"} if is_remote else {"transformers_version", "auto_map"}
+    left_out = _LEFT_OUT | {"_name_or_path" if is_remote else "auto_map"}
     return sizes | {
         "num_attention_heads": heads,
         "kv_channels": first_of(text, "head_dim") or max(1, sizes["hidden_size"] // heads),
@@ -94,6 +102,15 @@ def _remote_class(name: str, source: str) -> Any:
     return kind
 
 
+def set_vocab_size(config: PreTrainedConfig, size: int) -> None:
+    """A further table with a row for every token, such as Gemma 4's for each layer, grows with the embedding."""
+    for key in [
+        key for key, rows in vars(config).items() if key.startswith("vocab_size_") and rows == config.vocab_size
+    ]:
+        setattr(config, key, size)
+    config.vocab_size = size
+
+
 def dropout_keys(config: PreTrainedConfig, ours: str) -> list[str]:
     """Returns the keys of a text config that `hidden_dropout` or `attention_dropout` stands for."""
     return [key for key in _rates(config) if re.fullmatch(_DROPOUTS[ours], key)]
@@ -113,7 +130,7 @@ def _rates(config: PreTrainedConfig) -> list[str]:
     return [key for key, value in vars(config).items() if re.search(_NOISE, key) and type(value) in (int, float)]
 
 
-def longest_sample(config: PreTrainedConfig) -> tuple[int, str] | None:
+def longest_sample(config: PreTrainedConfig, first_position: int) -> tuple[int, str] | None:
     """Returns the most tokens that a sample may have, if there is a limit, and what happens beyond it."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     positions = first_of(config, "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
@@ -122,4 +139,4 @@ def longest_sample(config: PreTrainedConfig) -> tuple[int, str] | None:
             original = each.get("original_max_position_embeddings") if kind == "longrope" else None
             why = f"its {kind} rotary embedding follows the longest sample of a batch, so that samples interact"
             return original or first_of(config, "original_max_position_embeddings") or positions, why
-    return (positions, "it has no positions") if positions and not rope else None
+    return (positions - first_position, "it has no positions") if positions and not rope else None

@@ -18,6 +18,9 @@ def save(decoder: Decoder, export: Export, folder: Path) -> None:
         model.get_buffer(key).copy_(export.buffers[f"language.{key}"].values)
     if export.description.own_output_layer:
         model.config.tie_word_embeddings = False
+    if model.can_generate():  # Not in its config, where the padding's id may decide what the model computes.
+        for key in ("bos_token_id", "pad_token_id"):
+            setattr(model.generation_config, key, getattr(export.tokenizer, key))
     with undisturbed():
         model.save_pretrained(folder)
     if (folder / "generation_config.json").exists():

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from .costs import MeasuredBlock
     from .weights import LoadedWeights
 
-type Noise = Literal["trained", "none", "published"]
-"""The dropout that a run asks for; none at all; or all that the model's config has."""
+type Noise = Literal["trained", "none", "published"] | Mapping[str, float]
+"""The dropout that a run asks for; none at all; all that the model's config has; or these rates."""
 
 _DROPOUTS = ("hidden_dropout", "attention_dropout")
 _TABLES = {"embedding.weight", "output.weight"}
@@ -77,12 +77,17 @@ class TransformersFamily(DecoderFamily):
         return lines
 
     def check_length(self, seq_length: int) -> None:
-        most, why = config.longest_sample(self._skeleton.model.config.get_text_config()) or (seq_length, "")
+        text = self._skeleton.model.config.get_text_config()
+        most, why = config.longest_sample(text, self._skeleton.first_position) or (seq_length, "")
         if seq_length > most:
             raise ModelError(
                 f"data.seq_length is {seq_length:,}, but {self._skeleton.name} takes at most {most:,} tokens. "
                 f"Beyond those, {why}."
             )
+
+    @property
+    def dropouts(self) -> dict[str, float]:
+        return {key: rate for key in _DROPOUTS if (rate := getattr(self.settings, key))}
 
     def construct(self, description: "ModelDescription", dtype: Dtype, noise: Noise = "trained") -> "Decoder":
         """Builds the model without weights."""
@@ -90,12 +95,11 @@ class TransformersFamily(DecoderFamily):
 
         values, model_class = self._classes()
         text = values.get_text_config()
-        text.vocab_size = description.vocab_size
-        rates = {key: rate for key in _DROPOUTS if (rate := getattr(self.settings, key))}
-        if lacking := [key for key in rates if not config.dropout_keys(text, key)]:
+        config.set_vocab_size(text, description.vocab_size)
+        if lacking := [key for key in self.dropouts if not config.dropout_keys(text, key)]:
             raise ModelError(f"model.language.{lacking[0]} does nothing, because {model_class.__name__} has none.")
         if noise != "published":
-            config.set_noise(values, rates if noise == "trained" else {})
+            config.set_noise(values, self.dropouts if noise == "trained" else {} if noise == "none" else noise)
         return Decoder(model_class, values, dtype, untie=description.own_output_layer)
 
     @cached_property

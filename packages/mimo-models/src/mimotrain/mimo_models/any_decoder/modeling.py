@@ -24,7 +24,7 @@ from .anatomy import Decoder
 from .attention import attend_by_sample
 from .generation import Caching, probe_caching
 from .passes import Passes, Row
-from .probe import probe
+from .probe import is_noisy, probe
 from .unused import attach_unused
 
 if TYPE_CHECKING:
@@ -59,6 +59,9 @@ class TransformersModel(nn.Module):
         recomputes = options.recompute == "full" or options.recompute_layers
         recompute = partial(_recompute, layers=options.recompute_layers) if recomputes else None
         self.findings = findings = probe(self._twin(), self._twin(noise="published"), device, recompute)
+        for key in family.dropouts:
+            if not is_noisy(twin := self._twin(noise={key: 0.5}), device):
+                raise ModelError(f"model.language.{key} does nothing, because {twin.name} ignores that rate.")
 
         # Not `self.decoder`, in which megatron-core would look for its layers.
         decoder = self.anatomy = family.construct(description, options.dtype)

@@ -67,6 +67,13 @@ def probe(
     return Findings(packs, head, blocks_apart, idle, skips_weights, plain_embedding)
 
 
+def is_noisy(twin: Decoder, device: torch.device) -> bool:
+    """Tells whether two passes in training differ. A config may have a rate of dropout that its model never reads."""
+    with undisturbed():
+        trial = Trial.of(twin, device)
+        return not trial.each_alone().equal(trial.expected)
+
+
 def _sound_trial(twin: Decoder, published: Decoder, device: torch.device) -> Trial:
     """Rounding may send a token to another expert, so a fault must show on two sets of tokens."""
     try:
