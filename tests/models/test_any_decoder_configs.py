@@ -77,3 +77,13 @@ def test_the_card_of_remote_code_loads_its_model(tmp_path, monkeypatch, flags):
     monkeypatch.setattr("builtins.input", lambda question: pytest.fail(question))
     [code] = re.findall(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.DOTALL)
     exec(code, {})
+
+
+@pytest.mark.parametrize("kind", ["inkling_text", long("inkling2_text")])
+def test_a_target_without_a_logit_stops_the_run(tmp_path, kind):
+    """These predict fewer tokens than they embed. A placeholder among the others is no target."""
+    job, own = text_job(tmp_path, store_decoder(kind, tmp_path / "in", unpadded_vocab_size=259))
+    assert train(job, own).steps
+    (tmp_path / "my.txt").write_text("a<|user|>" * 400)
+    with pytest.raises(ModelError, match="predicts only its first 259 tokens, and the data has the target 259"):
+        train(job, f"{own} data.train={tmp_path}/my.txt data.trust_special_tokens=true")

@@ -134,6 +134,7 @@ class TransformersModel(nn.Module):
 
         if labels is None:
             return in_row(outputs.float())
+        self._check_targets(labels[0, places], outputs)
         if self.passes.head == "fused":
             weights = mask.to(places.device, torch.float32, non_blocking=True)[places]
             is_summed = self.summed_loss and loss_mask is not None and torch.is_grad_enabled()
@@ -144,6 +145,16 @@ class TransformersModel(nn.Module):
             choices = None if self.training else outputs.argmax(1)
         self.first_choices = None if choices is None else in_row(choices)
         return in_row(losses)
+
+    def _check_targets(self, targets: Tensor, outputs: Tensor) -> None:
+        """A few models predict fewer tokens than they embed. Only those make the host wait."""
+        head: Any = self.anatomy.head
+        tokens = len(head.weight) if self.passes.head == "fused" else outputs.size(1)
+        if tokens < self.anatomy.embedding.num_embeddings and (targets >= tokens).any():
+            raise ModelError(
+                f"{self.anatomy.name} predicts only its first {tokens:,} tokens, and the data has the target "
+                f"{int(targets.max()):,}. Use the model's own tokenizer."
+            )
 
     def _fused_losses(self, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
         head: Any = self.anatomy.head
