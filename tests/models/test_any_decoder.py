@@ -89,6 +89,8 @@ def test_rounding_in_a_deep_model_is_not_taken_for_a_fault(tmp_path):
     sizes = {"vocab_size": 263, "vocab_size_per_layer_input": 263, "hidden_size_per_layer_input": 16}
     transformers.Gemma3nTextConfig(hidden_size=256, intermediate_size=256, **sizes).save_pretrained(tmp_path)
     assert findings(tmp_path).packs
+    # This twin magnifies them a millionfold.
+    assert findings(store_decoder("dory", tmp_path / "chaotic", initializer_range=0.02)).blocks_apart
 
 
 def test_the_probes_leave_the_random_generators_alone(tmp_path):

@@ -27,6 +27,7 @@ _SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", 
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
 BY_TYPE = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "dory": {"initializer_range": 0.2},  # It divides its scales by this. At 0.02, moving them makes it chaotic.
     "falcon": {"alibi": True},
     "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0},
     "gemma3n_text": _SHARED_KEYS | {"laurel_rank": 4},

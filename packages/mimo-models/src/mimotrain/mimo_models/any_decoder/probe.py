@@ -20,8 +20,8 @@ from .attention import attend_by_sample
 from .passes import Head, Passes
 from .twin import LENGTHS, Trial, agrees, holds
 
-_FAULT = 1e-3
-"""The difference that refuses a model. Rounding reaches 2e-5 in a deep one, and gradients show fainter leaks."""
+_FAULT, _MARGIN = 1e-3, 100
+"""A difference refuses a model if it is this large, and this many times the rounding. Gradients show fainter leaks."""
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,10 @@ def _fault(trial: Trial, published: Decoder) -> str | None:
         return "it computes something else in training than in evaluation, even without dropout"
     if not agrees(Trial(published, trial.row).expected, trial.expected):
         return "its noise, whose draws would follow the layout, cannot be turned off without changing its logits"
-    ahead, others = trial.leaks(passes)
-    if ahead or not agrees(trial.alone(trial.row.tokens[:3]), trial.expected[:3], _FAULT):
+    (ahead, others), tolerance = trial.leaks(passes), max(_FAULT, _MARGIN * trial.rounding(passes))
+    if ahead or not agrees(trial.alone(trial.row.tokens[:3]), trial.expected[:3], tolerance):
         return "it is not causal: a token's logits depend on later tokens"
-    if others or not trial.matches(passes, _FAULT):
+    if others or not trial.matches(passes, tolerance):
         return "the samples of a batch interact, so that the result would depend on the layout"
     return None
 

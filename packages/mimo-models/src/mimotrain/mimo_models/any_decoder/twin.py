@@ -82,15 +82,24 @@ class Trial:
         logits, places = passes(self.row)
         return agrees(logits, self.expected[places], tolerance)
 
+    @torch.no_grad()
+    def rounding(self, passes: Passes) -> float:
+        """Returns how far the logits move, relatively, when the embeddings change in their last bits."""
+        exact = self.twin.embedding(self.row.tokens)
+        nudged = exact * (1 + torch.finfo(exact.dtype).eps * torch.randn(exact.shape).to(exact.device))
+        before, after = (passes(self._with_embeddings(self.row.chosen, each))[0] for each in (exact, nudged))
+        return float((after - before).norm() / before.norm())
+
+    def _with_embeddings(self, chosen: Tensor, values: Tensor) -> Row:
+        tokens = self.row.tokens
+        return Row(tokens, LENGTHS, chosen, torch.ones_like(tokens, dtype=torch.bool), values[:, None])
+
     def gradient(self, passes: Passes) -> Tensor:
         """Returns that of some logits at the start of the second sample, for each token's embedding."""
-        tokens, chosen = self.row.tokens, torch.zeros_like(self.row.chosen)
+        chosen, embedded = torch.zeros_like(self.row.chosen), self.twin.embedding(self.row.tokens).detach()
         chosen[_WATCHED] = True
-        features = self.twin.embedding(tokens).detach().requires_grad_()
-        row = self.row._replace(chosen=chosen).with_media(
-            [(torch.arange(len(tokens)).to(tokens), features)], features.size(1)
-        )
-        return torch.autograd.grad(passes(row)[0].sin().sum(), features)[0]
+        logits, _ = passes(self._with_embeddings(chosen, embedded.requires_grad_()))
+        return torch.autograd.grad(logits.sin().sum(), embedded)[0]
 
     def leaks(self, passes: Passes) -> tuple[bool, bool]:
         """Tells whether tokens reach, however weakly, earlier ones of their sample, and those of another sample."""
