@@ -211,7 +211,7 @@ def compare_experts(width, dtype):
         return scores.softmax(0) @ (downs @ inner[:, :, None]).squeeze(2)
 
     with Traffic() as operations:
-        found = layer(tokens)[0]
+        found = layer(tokens, torch.tensor([0, len(tokens)]), len(tokens))[0]
     assert sum(count for (name, _), count in operations.seen.items() if name == "_grouped_mm") == 2 * (width == 48)
     assert not [name for name, shape in operations.seen if len(shape) == 3 and shape[0] == 4]  # No weight is copied.
     expected = torch.stack([one(token) for token in tokens[:, 0].float()])[:, None]
