@@ -19,6 +19,7 @@ from .huggingface.files import is_at_hand as is_at_hand
 from .huggingface.files import must_use_cache as must_use_cache
 from .huggingface.files import reporting_downloads as reporting_downloads
 from .huggingface.files import tokenizer_source as tokenizer_source
+from .layers.divergence import Teaching as Teaching
 from .layers.kernels import Kernels as Kernels
 from .layers.numerics import LayerNumerics as LayerNumerics
 from .lora.merge import StoredWeights as StoredWeights

@@ -78,7 +78,7 @@ class Scoring(NamedTuple):
         return [*map(_Slice, (index * len(weights[0]) for index in self.slices.own), hiddens, weights, own)]
 
 
-class _Logits:
+class Logits:
     """Some rows' logits in one slice, in the model's precision."""
 
     def __init__(self, scoring: Scoring, part: _Slice, rows: slice, labels: Tensor) -> None:
@@ -106,7 +106,7 @@ class _Logits:
         return self.values.scatter_(1, self._columns, exact.where(self._held, self.values.gather(1, self._columns)))
 
 
-def _log_sum_and_losses(scoring: Scoring, chunk: list[_Logits]) -> tuple[Tensor, Tensor]:
+def log_sum_and_losses(scoring: Scoring, chunk: list[Logits]) -> tuple[Tensor, Tensor]:
     """Returns the log-sum-exp of the whole vocabulary's logits, and the losses, both [rows, 1]."""
     pairs = [(scoring.log_sum_exp(logits.values), logits.of_label) for logits in chunk]
     log_sum, of_label = pairs[0]
@@ -116,13 +116,13 @@ def _log_sum_and_losses(scoring: Scoring, chunk: list[_Logits]) -> tuple[Tensor,
     return log_sum, log_sum - of_label
 
 
-def _likeliest(scoring: Scoring, chunk: list[_Logits]) -> Tensor:
+def likeliest(scoring: Scoring, chunk: list[Logits]) -> Tensor:
     """A tie goes to the lowest token, as it does in one slice."""
     logits, tokens = torch.stack(gathered(scoring.slices, [each.best() for each in chunk]), dim=1)
     return tokens.gather(0, logits.argmax(0, keepdim=True)).squeeze(0).long()
 
 
-class _Gradients:
+class Gradients:
     """Collects a slice's gradients of the hidden states, the weight and any stand-in rows, chunk by chunk."""
 
     def __init__(self, part: _Slice, sums: WeightGradients) -> None:
@@ -154,7 +154,7 @@ class _Gradients:
         return self._to_hidden, already_added(weight) if self._in_place else self._to_weight.to(weight.dtype), to_own
 
 
-def _add_chunk(gradients: list[_Gradients], chunk: list[_Logits], rows: slice, log_sum: Tensor, scales: Tensor) -> None:
+def _add_chunk(gradients: list[Gradients], chunk: list[Logits], rows: slice, log_sum: Tensor, scales: Tensor) -> None:
     scale = scales[rows, None].clone()
     for own, logits in zip(gradients, chunk, strict=True):
         own.add(rows, logits.into_gradient(log_sum, scale))
@@ -170,16 +170,16 @@ class LinearCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, scoring: Scoring, targets: Targets, *tensors: Tensor) -> tuple[Tensor, Tensor | None]:
         weights, parts = targets.weights if any(ctx.needs_input_grad) else None, scoring.slices_from(tensors)
         ctx.scoring, ctx.labels, ctx.log_sums = scoring, targets.labels, []
-        ctx.gradients = None if weights is None else [_Gradients(part, scoring.sums) for part in parts]
+        ctx.gradients = None if weights is None else [Gradients(part, scoring.sums) for part in parts]
         losses, choices = [], []
         for rows in scoring.chunks(len(targets.labels)):
             ctx.kept = None  # Frees the last chunk's logits before the next are made.
-            ctx.kept = [_Logits(scoring, part, rows, targets.labels) for part in parts]
-            log_sum, loss = _log_sum_and_losses(scoring, ctx.kept)
+            ctx.kept = [Logits(scoring, part, rows, targets.labels) for part in parts]
+            log_sum, loss = log_sum_and_losses(scoring, ctx.kept)
             ctx.log_sums.append(log_sum)
             losses.append(loss.squeeze(1))
             if targets.choose:
-                choices.append(_likeliest(scoring, ctx.kept))
+                choices.append(likeliest(scoring, ctx.kept))
             if weights is not None:
                 _add_chunk(ctx.gradients, ctx.kept, rows, log_sum, weights)
                 ctx.kept = None
@@ -191,9 +191,9 @@ class LinearCrossEntropy(torch.autograd.Function):
         scoring, gradients, ctx.gradients = ctx.scoring, ctx.gradients, None
         if gradients is None:
             parts = scoring.slices_from(ctx.saved_tensors)
-            gradients = [_Gradients(part, scoring.sums) for part in parts]
+            gradients = [Gradients(part, scoring.sums) for part in parts]
             for rows, log_sum in reversed(list(zip(scoring.chunks(len(ctx.labels)), ctx.log_sums, strict=True))):
-                ctx.kept = ctx.kept or [_Logits(scoring, part, rows, ctx.labels) for part in parts]
+                ctx.kept = ctx.kept or [Logits(scoring, part, rows, ctx.labels) for part in parts]
                 _add_chunk(gradients, ctx.kept, rows, log_sum, to_losses)
                 ctx.kept = None
         by_kind = zip(*(own.result() for own in gradients), strict=True)

@@ -7,6 +7,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor
 
 from .cross_entropy import LinearCrossEntropy, LogSumExp, Scoring, Targets, ToSoftmax
+from .divergence import DivergenceFormulas, LinearDivergence, Teaching
 from .limits import LOGITS_AT_ONCE
 from .linear import ColumnLinear
 from .tiling.exchanges import aligned
@@ -24,6 +25,7 @@ class OutputLayer(ColumnLinear):
         # Targets are picked from the gathered row, so the layer itself has nothing left to gather.
         layer.sequence_parallel, layer.allreduce_dgrad = False, layer.tp_group.size() > 1
         layer.vocab_size, layer.log_sum_exp, layer.to_softmax = vocab_size, LogSumExp(), ToSoftmax()
+        layer.divergence = DivergenceFormulas()
 
     def forward(  # type: ignore[override]
         self,
@@ -32,10 +34,12 @@ class OutputLayer(ColumnLinear):
         targets: Targets | None = None,
         token_rows: TokenRows | None = None,
         runtime_gather_output: bool | None = None,
+        teaching: Teaching | None = None,
     ) -> tuple[Tiled, object]:
         """With `targets`, returns the loss and the likeliest token of each row of `hidden`, [rows, width].
 
         `weight` is the embedding, where the layer shares it. `token_rows` replace some of its rows in the loss.
+        With `teaching`, the loss is that of `LinearDivergence`.
         """
         if targets is None:
             return super().forward(hidden, weight, runtime_gather_output)
@@ -44,16 +48,24 @@ class OutputLayer(ColumnLinear):
         # Fixed tiles need the chunks of a rank that has every slice.
         held = self.output_size if isinstance(hidden, Tiles) else self.output_size_per_partition
         most_rows = max(1, logits // held)
+        weight = self.weight if weight is None else weight
         losses, choices, start = [], [], 0
         for block in tensors_of(hidden):
-            own = targets.within(slice(start, start := start + len(block)))
-            loss, choice = self._losses(block, self.weight if weight is None else weight, own, token_rows, most_rows)
+            rows = slice(start, start := start + len(block))
+            taught = teaching.within(rows) if teaching else None
+            loss, choice = self._losses(block, weight, targets.within(rows), token_rows, most_rows, taught)
             losses.append(loss)
             choices.append(choice)
         return torch.cat(losses), torch.cat(choices) if targets.choose else None
 
     def _losses(
-        self, hidden: Tensor, weight: Tensor, targets: Targets, token_rows: TokenRows | None, most_rows: int
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Targets,
+        token_rows: TokenRows | None,
+        most_rows: int,
+        teaching: Teaching | None,
     ) -> tuple[Tensor, Tensor]:
         tiling = self.config.tiling
         size, places = self.output_size // tiling.slices.size, range(len(tiling.slices.own))
@@ -70,4 +82,7 @@ class OutputLayer(ColumnLinear):
         weights = [tiling.part(weight, 0, place) for place in places]
         values = [aligned(rows.values) for rows in own] if own else [None] * len(places)
         targets = targets if torch.is_grad_enabled() else replace(targets, weights=None)
-        return LinearCrossEntropy.apply(scoring, targets, *tiling.copies(hidden), *weights, *values)
+        tensors = *tiling.copies(hidden), *weights, *values
+        if teaching:
+            return LinearDivergence.apply(scoring, targets, self.divergence, teaching, *tensors)
+        return LinearCrossEntropy.apply(scoring, targets, *tensors)
