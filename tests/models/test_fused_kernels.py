@@ -31,13 +31,13 @@ def train_in_chunks(config, forward_step):
     """The outcome, and how many rows of logits were computed."""
     from mimotrain.mimo_models.layers import cross_entropy, output_layer
 
-    shapes, start = [], cross_entropy._Logits.__init__
+    shapes, start = [], cross_entropy.Logits.__init__
 
     def noted(chunk, *args):
         start(chunk, *args)
         shapes.append(chunk.values.shape)
 
-    output_layer.LOGITS_AT_ONCE, cross_entropy._Logits.__init__ = 1024, noted
+    output_layer.LOGITS_AT_ONCE, cross_entropy.Logits.__init__ = 1024, noted
     outcome = train_on_rank(config, forward_step)
     assert 512 < max(shape.numel() for shape in shapes) <= 1024
     return outcome, sum(rows for rows, _ in shapes)
