@@ -13,4 +13,5 @@ from .runtime.objective import State as State
 from .runtime.objective import default_forward_step as default_forward_step
 from .runtime.objective import get_batch as get_batch
 from .runtime.objective import masked_loss as masked_loss
+from .runtime.objective import sample_log_probs as sample_log_probs
 from .training.loop import pretrain as pretrain

@@ -62,8 +62,8 @@ class LanguageChunk(Chunk, Protocol):
         """Returns what the loss function takes or, before the last stage, the hidden states for the next one.
 
         `media` has a pair for each encoder: positions in the row, [placeholders], and features, [placeholders, hidden].
-        If the chunk has `bidirectional_media`, which names encoders, a further argument has the positions of their
-        placeholders. It is on the host, and every stage gets it.
+        If the chunk has `bidirectional_media`, which names encoders, the keyword `bidirectional` has the positions of
+        their placeholders. A micro-batch's `forks` come by that keyword. Every stage gets both, on the host.
         """
 
 
@@ -110,7 +110,7 @@ class WrappedChunk(Protocol):
     module: Module
     ddp_config: DistributedDataParallelConfig
 
-    def __call__(self, *args: object) -> Tensor: ...
+    def __call__(self, *args: object, **kwargs: object) -> Tensor: ...
 
     def train(self, mode: bool, /) -> object: ...
 

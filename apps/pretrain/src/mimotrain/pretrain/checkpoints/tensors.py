@@ -145,6 +145,14 @@ class TensorReader:
         """The names of the stored logical parameters."""
         return [key.removeprefix("weight/") for key in self._shapes if key.startswith("weight/")]
 
+    def names_of(self, kind: str) -> set[str]:
+        """Returns the names of the logical parameters that have a tensor of this kind, such as `exp_avg`."""
+        return {key.removeprefix(f"{kind}/") for key in self._shapes if key.startswith(f"{kind}/")}
+
+    def files_of(self, kind: str) -> set[str]:
+        places = self._storage.read_metadata().storage_data
+        return {place.relative_path for index, place in places.items() if index.fqn.startswith(f"{kind}/")}
+
     @property
     def frozen_names(self) -> list[str]:
         """The names of those that were not trained, and so have no moments."""

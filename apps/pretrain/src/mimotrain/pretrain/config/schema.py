@@ -12,6 +12,7 @@ from mimotrain.mimo_models import ModelSettings
 from mimotrain.pgroups import ParallelSettings
 from mimotrain.pretrain.config.limits import check_limits
 from mimotrain.pretrain.config.numerics import BitwiseSettings, VirtualLayout, check_bitwise
+from mimotrain.pretrain.config.objective import ObjectiveSettings
 from mimotrain.pretrain.config.optimizer import OptimizerSettings
 from mimotrain.pretrain.config.roles import SetsUpRun, ShapesWeights, SteersTraining
 from mimotrain.pretrain.config.section import Count, PositiveCount, Section
@@ -56,13 +57,6 @@ class TrainSettings(Section):
         if length and self.train_epochs:
             raise ValueError(f"train_{length[0]} and train_epochs give the same length: keep one")
         return self
-
-
-class ObjectiveSettings(Section):
-    """What the model learns to do."""
-
-    type: Literal["next_token"] = "next_token"
-    """next_token lowers the cross-entropy of the targets."""
 
 
 class CheckpointSettings(Section):
@@ -226,6 +220,8 @@ class Config(Section):
     def _check_use(self) -> Self:
         if self.train.eval_interval and not self.data.valid:
             raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
+        if self.objective.type == "dpo" and self.parallel.data_parallel == "megatron_fsdp":
+            raise ValueError("megatron_fsdp cannot run dpo's reference. Use parallel.data_parallel=torch_fsdp2")
         if self.parallel.overlap_param_gather and self.model.language.frozen and not self.parallel.uses_fsdp:
             raise ValueError("parallel.overlap_param_gather does nothing, because language is frozen. Remove it")
         return self

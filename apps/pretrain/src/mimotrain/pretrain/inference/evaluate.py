@@ -38,7 +38,7 @@ def evaluate_model(
     Without a checkpoint, the model is the one that the config starts from. Every rank must call this.
     """
     assert config.data.valid
-    session = load_session(checkpoint, config)
+    session = load_session(checkpoint, config, for_loss=True)
     share, tokenizer = session.context.share(session.objective), session.tokenizer
     corpus = open_source(config.data.valid, config, tokenizer, session_encoders(session))
     if check_data:

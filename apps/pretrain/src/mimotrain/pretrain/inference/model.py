@@ -6,6 +6,7 @@ from mimotrain import pgroups
 from mimotrain.data_collate import MediaEncoder
 from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints.buffers import gathered_buffers
+from mimotrain.pretrain.checkpoints.frozen_models import frozen_models_of
 from mimotrain.pretrain.checkpoints.kept_files import with_sources
 from mimotrain.pretrain.checkpoints.loading import load_model
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -14,7 +15,7 @@ from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config, ConfigError, module_shapes
 from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
 from mimotrain.pretrain.records import Progress
-from mimotrain.pretrain.runtime.objective import objective_of
+from mimotrain.pretrain.runtime.objectives import objective_of
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.pretrain.runtime.session import Session
 
@@ -29,8 +30,11 @@ def trained_tokenizer(checkpoint: Checkpoint, config: Config) -> PreTrainedToken
     return tokenizer
 
 
-def load_session(checkpoint: Checkpoint | None, config: Config) -> Session:
-    """Builds this rank's part of the model in `config`'s layout. Without a checkpoint, it is as a run would start."""
+def load_session(checkpoint: Checkpoint | None, config: Config, *, for_loss: bool = False) -> Session:
+    """Builds this rank's part of the model in `config`'s layout. Without a checkpoint, it is as a run would start.
+
+    Only `for_loss` does it get the frozen models that the objective needs.
+    """
     with activity("Waiting for all ranks to join"):
         world = pgroups.start()
     rank_map = pgroups.RankMap.of(config.parallel, world.size, module_shapes(config.model))
@@ -46,7 +50,10 @@ def load_session(checkpoint: Checkpoint | None, config: Config) -> Session:
         raise ConfigError("a live run has saved while the ranks opened it, so they found different steps. Try again.")
     modules = load_model(context, tokenizer, start, training=False).modules
     progress = checkpoint.manifest.progress if checkpoint else Progress()
-    return Session(context, tokenizer, objective_of(config), modules, progress)
+    session = Session(context, tokenizer, objective_of(config), modules, progress)
+    if for_loss:
+        session.frozen_models = frozen_models_of(session, start, training=False)
+    return session
 
 
 def session_encoders(session: Session) -> dict[str, MediaEncoder]:

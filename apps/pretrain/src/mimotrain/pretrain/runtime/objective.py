@@ -2,17 +2,17 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from mimotrain.data_collate import MicroBatch
+from mimotrain.data_collate import Corpus, MicroBatch, StepData
 from mimotrain.pgroups import training_device
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.records import Progress
@@ -32,6 +32,8 @@ class State:
     groups: ProcessGroupCollection
     """The language model's process groups."""
     tokenizer: PreTrainedTokenizerBase
+    frozen: Mapping[str, Any] = field(default_factory=dict)
+    """By name, each frozen model's per-token losses on this micro-batch. Only a loss function may read them."""
 
 
 type StepOutput = tuple[object, LossFunction]
@@ -51,6 +53,19 @@ class Objective(ABC):
     only_calls_model = True
     """It hands media to the encoders untouched, and reads no weights itself. Both allow work to be saved."""
     identity: ObjectiveIdentity
+    frozen_models: Mapping[str, str | None] = {}
+    """The models whose outputs it reads, by name: a pretrained model or a run, or None for the run's own start."""
+
+    def begin_step(self, data: StepData, corpus: Corpus, training: bool) -> None:  # noqa: B027
+        """Is told of a whole step, on every rank, before any of its passes."""
+
+    def frozen_pass(self, batch: MicroBatch, model: Stage) -> object:
+        """Runs one pipeline stage of a frozen model. What the last one returns becomes an entry of `State.frozen`."""
+        return default_forward_step(iter([batch]), model)[0]
+
+    def sample_losses(self, state: State, batch: MicroBatch, output: object) -> Tensor | None:
+        """Returns each sample's summed loss and count, [samples, 2], unless `output` is the per-token losses."""
+        return None
 
     @abstractmethod
     def __call__(self, state: State, batch: MicroBatch, model: Stage) -> StepOutput:
@@ -69,6 +84,8 @@ class LanguageModel(LanguageChunk, Protocol):
 
     summed_loss: bool
     """Set to promise that the loss is the masked sum of the returned losses, which lets the output layer save work."""
+    targets_only: bool
+    """Set to promise that nothing reads the last block's output at other tokens. `summed_loss` includes that."""
 
 
 class NextToken(Objective):
@@ -88,7 +105,8 @@ class UsersStep(Objective):
 
     only_calls_model = False
 
-    def __init__(self, forward_step: ForwardStep) -> None:
+    def __init__(self, forward_step: ForwardStep, frozen_models: Mapping[str, str | None]) -> None:
+        self.frozen_models = {name: source and str(source) for name, source in frozen_models.items()}
         signature = inspect.signature(forward_step)
         positional = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         required = sum(p.default is p.empty for p in positional)
@@ -100,6 +118,8 @@ class UsersStep(Objective):
             raise TypeError(
                 f"a forward step takes (data_iterator, model) or (state, data_iterator, model), not {signature}"
             ) from None
+        if frozen_models and not self._takes_state:
+            raise TypeError("frozen_models need a forward step that takes (state, data_iterator, model)")
         self.identity = ObjectiveIdentity.of_step(forward_step)
 
     def __call__(self, state: State, batch: MicroBatch, model: Stage) -> StepOutput:
@@ -124,8 +144,21 @@ def default_forward_step(data_iterator: Iterator[MicroBatch], model: Stage) -> t
     return model(**{**batch, "loss_mask": on_host["loss_mask"]}), partial(masked_loss, batch["loss_mask"])
 
 
-def objective_of(config: Config, forward_step: ForwardStep = default_forward_step) -> Objective:
-    """Returns the config's objective, unless a forward step of the user's takes its place."""
-    if forward_step is not default_forward_step:
-        return UsersStep(forward_step)
-    return {"next_token": NextToken}[config.objective.type]()
+def sample_sums(values: Tensor, batch: MicroBatch) -> Tensor:
+    """Adds `values`, [1, T], up in fp64 for each sample, [samples], or for each answer of a pair, [samples, 2]."""
+    count = len(batch["sample_ids"])
+    cuts = batch["cu_seqlens"][: count + 1].tolist()
+    if "forks" in batch:
+        cuts = sorted([*cuts, *batch["forks"][:, 1].tolist()])
+    parts = values[0].double().tensor_split(cuts[1:])
+    # The last part is any padding. Through it, a row without samples still has a backward pass.
+    sums = torch.stack([part.sum() for part in parts])[:-1]
+    return sums.view(count, 2) if "forks" in batch else sums
+
+
+def sample_log_probs(losses: Tensor, batch: MicroBatch) -> Tensor:
+    """Turns a model's per-token losses into each sample's log-probability, summed over its targets, in fp64.
+
+    That is [samples], or for pairs [samples, 2]: the chosen answer's, and the rejected one's.
+    """
+    return -sample_sums(losses * batch["loss_mask"].to(losses.device, non_blocking=True), batch)

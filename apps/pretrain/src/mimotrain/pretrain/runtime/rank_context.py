@@ -82,10 +82,10 @@ class RankContext:
             gpu=self.world.device.type == "cuda",
             fixed_micro_batches=self.numerics.repeatable,
             media_dtype=self.dtype if untouched else None,
-            mark_repeats=frozenset(name for name in self._skipping_towers() if untouched or name in placed),
+            mark_repeats=frozenset(name for name in self.skipping_towers() if untouched or name in placed),
         )
 
-    def _skipping_towers(self) -> Iterator[str]:
+    def skipping_towers(self) -> Iterator[str]:
         """Yields the frozen encoders whose replicas may leave out items: no other stage or replica waits for those."""
         parallel = self.config.parallel
         for name, encoder in self.config.model.encoders.items():

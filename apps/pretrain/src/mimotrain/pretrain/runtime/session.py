@@ -3,8 +3,8 @@
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from mimotrain.data_collate import Corpus, MicroBatch, StepData
 from mimotrain.mimo_models import Balancing
 from mimotrain.pretrain.records import Progress
+from mimotrain.pretrain.runtime.frozen import FrozenModel
 from mimotrain.pretrain.runtime.objective import Objective, State, StepOutput
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.schedules import LossFunction, ParallelModule, Pending, Reduction, Stage, StepResult, StepRunner
@@ -36,6 +37,8 @@ class Session:
         placements = {name: self.context.placement(name) for name in self.config.model.encoders}
         self.runner = StepRunner(self.modules, self.world.device, placements)
         chunks = self.modules["language"].unwrapped if "language" in self.modules else []
+        self.frozen_models: Mapping[str, FrozenModel] = {}
+        """Those that the objective names. Set them before the first step."""
         self.balancing = Balancing(self.config.model.language, chunks, self.world.device)
 
     def run_micro_batches(
@@ -46,13 +49,22 @@ class Session:
         numerics, consumed = self.context.numerics, self.progress.consumed_samples
         has_names = any(source.name for source, _ in corpus.sources)
         self.balancing.begin_passes()
+        self.objective.begin_step(data, corpus, training)
+        frozen = {
+            name: model.outputs(self.objective.frozen_pass, data, numerics.for_step(data, consumed), self.world.device)
+            for name, model in self.frozen_models.items()
+        }
 
         def step(batches: Iterator[MicroBatch], model: Stage) -> StepOutput:
             batch = next(batches)
+            own = replace(state, frozen={name: found[id(batch)] for name, found in frozen.items() if found})
             real_tokens = int(batch["cu_seqlens"][len(batch["sample_ids"])])
             with self.balancing.noting(model.language_model, real_tokens) if training else contextlib.nullcontext():
-                output, loss_function = self.objective(state, batch, model)
-            return output, partial(_with_source_losses, loss_function, batch, corpus) if has_names else loss_function
+                output, loss_function = self.objective(own, batch, model)
+            if has_names:
+                by_sample = partial(self.objective.sample_losses, own, batch)
+                return output, partial(_with_source_losses, loss_function, by_sample, batch, corpus)
+            return output, loss_function
 
         return self.runner.launch(
             step,
@@ -67,25 +79,32 @@ class Session:
 
 
 def _with_source_losses(
-    loss_function: LossFunction, batch: MicroBatch, corpus: Corpus, losses: object
+    loss_function: LossFunction,
+    by_sample: Callable[[object], Tensor | None],
+    batch: MicroBatch,
+    corpus: Corpus,
+    losses: object,
 ) -> tuple[Tensor, Tensor | float, Mapping[str, Tensor | float]]:
-    """Calls the loss function, and also reports `loss/NAME`: the per-token losses over that source's targets."""
-    named = _by_source(losses, batch, corpus)  # First, because a loss function may change its input.
+    """Calls the loss function, and also reports `loss/NAME`: the loss on that source's samples."""
+    named = _by_source(losses, by_sample(losses), batch, corpus)  # First, because a loss function may change its input.
     returned = loss_function(losses)
     is_usual = isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], dict)
     return (*returned[:2], {**named, **returned[2]}) if is_usual else returned
 
 
-def _by_source(losses: object, batch: MicroBatch, corpus: Corpus) -> dict[str, Tensor]:
-    if not (isinstance(losses, Tensor) and losses.shape == batch["loss_mask"].shape):
+def _by_source(losses: object, by_sample: Tensor | None, batch: MicroBatch, corpus: Corpus) -> dict[str, Tensor]:
+    if by_sample is not None:
+        pairs, cuts = by_sample.T, list(range(len(by_sample) + 1))
+    elif isinstance(losses, Tensor) and losses.shape == batch["loss_mask"].shape:
+        mask = batch["loss_mask"].to(losses.device, non_blocking=True)
+        pairs, cuts = torch.cat([losses.detach() * mask, mask]), batch["cu_seqlens"].tolist()
+    else:
         warnings.warn(
             "named sources get no loss of their own: the forward step returns no per-token losses", stacklevel=1
         )
         return {}
-    mask = batch["loss_mask"].to(losses.device, non_blocking=True)
-    pairs, parts = torch.cat([losses.detach() * mask, mask]), defaultdict(list)
-    bounds = pairwise(batch["cu_seqlens"].tolist())
-    for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), bounds, strict=False):
+    parts = defaultdict(list)
+    for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), pairwise(cuts), strict=False):
         if name := corpus.source_of(sample_id).name:
             parts[name].append(pairs[:, start:end])
     return {f"loss/{name}": torch.cat(own, dim=1).sum(1) for name, own in parts.items()}

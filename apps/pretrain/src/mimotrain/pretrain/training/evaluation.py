@@ -101,7 +101,9 @@ def _answers(batch: MicroBatch, choices: Tensor | None) -> Iterator[tuple[int, l
     """Yields, for each sample with targets, its id, its targets, and the model's first choices for them."""
     if choices is None or choices.shape != batch["labels"].shape:
         return
-    choices, bounds = choices.cpu(), pairwise(batch["cu_seqlens"].tolist())
+    choices, bounds = choices.cpu(), list(pairwise(batch["cu_seqlens"].tolist()))
+    if "forks" in batch:  # Of a pair, only the chosen answer is expected.
+        bounds = [(start, second) for (start, _), second in zip(bounds, batch["forks"][:, 1].tolist(), strict=False)]
     for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), bounds, strict=False):
         targets = batch["loss_mask"][0, start:end].nonzero().squeeze(1) + start
         if len(targets):

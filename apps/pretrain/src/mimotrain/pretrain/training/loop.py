@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -20,7 +20,8 @@ from mimotrain.pretrain.hooks import logging_hooks
 from mimotrain.pretrain.hooks.lines import is_due
 from mimotrain.pretrain.records import Hook, Progress, StepRecord
 from mimotrain.pretrain.runtime.numerics import numerics_of
-from mimotrain.pretrain.runtime.objective import ForwardStep, default_forward_step, objective_of
+from mimotrain.pretrain.runtime.objective import ForwardStep, default_forward_step
+from mimotrain.pretrain.runtime.objectives import objective_of
 from mimotrain.pretrain.training.evaluation import evaluate_if_due, is_evaluation_owed
 from mimotrain.pretrain.training.hook_calls import HookCalls, own_weights
 from mimotrain.pretrain.training.output_dir import lock_output_dir, write_config
@@ -38,12 +39,14 @@ def pretrain(
     *,
     groups: ProcessGroupCollection | None = None,
     hooks: Sequence[Hook] = (),
+    frozen_models: Mapping[str, str | None] | None = None,
 ) -> Progress:
     """Trains or resumes as `config` says, and returns how far the run came. Every rank of the job calls this.
 
     `groups` replaces the process groups that `config.parallel` describes. `hooks` are called after the built-in logs.
+    `frozen_models` are for `forward_step`, by name: each a pretrained model or a run, or None for this run's start.
     """
-    objective, stopper = objective_of(config, forward_step), Stopper(config.train)
+    objective, stopper = objective_of(config, forward_step, frozen_models), Stopper(config.train)
     with activity("Waiting for all ranks to join"):
         world = pgroups.start(timedelta(minutes=config.parallel.distributed_timeout_minutes))
     with lock_output_dir(config.output_dir, world), contextlib.ExitStack() as ending:

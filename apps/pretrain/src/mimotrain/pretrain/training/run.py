@@ -14,6 +14,7 @@ from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.buffers import starting_buffers
+from mimotrain.pretrain.checkpoints.frozen_models import frozen_models_of
 from mimotrain.pretrain.checkpoints.kept_files import with_sources
 from mimotrain.pretrain.checkpoints.loading import load_model
 from mimotrain.pretrain.checkpoints.manifest import Manifest
@@ -40,7 +41,7 @@ class Run(Session):
     plan: Plan
     train_loader: StepLoader
     valid_loader: StepLoader | None
-    optimizer: Optimizer
+    optimizer: Optimizer = field(init=False)
     data_notes: tuple[str, ...] = ()
     """How the data differs from what a resumed run was trained on."""
     has_other_data: bool = False
@@ -115,8 +116,6 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
     for name in model.modules.keys() & config.model.encoders.keys():
         if config.model.encoders[name].from_pretrained or starting_point.copies:
             encoder_of(model.modules[name]).blank_inputs()  # Now, while the processor's files are still there.
-    with activity("Building the optimizer"):
-        optimizer = Optimizer(context, plan.horizon, model.modules)
     run = Run(
         context=context,
         tokenizer=tokenizer,
@@ -128,12 +127,14 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
         plan=plan,
         train_loader=train,
         valid_loader=valid,
-        optimizer=optimizer,
         data_notes=tuple(data_notes),
         has_other_data=has_other_data,
         has_same_valid=has_same_valid,
         objective_notes=tuple(objective_notes),
     )
+    run.frozen_models = frozen_models_of(run, starting_point, training=True)
+    with activity("Building the optimizer"):
+        optimizer = run.optimizer = Optimizer(context, plan.horizon, model.modules)
     if resumed:
         optimizer.updates = resumed.updates  # First, because Adam's state is created with it.
         optimizer.advance(resumed.progress.consumed_samples)

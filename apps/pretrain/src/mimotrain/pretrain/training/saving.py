@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.buffers import buffer_files, gathered_buffers
+from mimotrain.pretrain.checkpoints.frozen_models import starting_boxes
 from mimotrain.pretrain.checkpoints.kept_files import files_to_keep
 from mimotrain.pretrain.checkpoints.manifest import Manifest, Place
 from mimotrain.pretrain.checkpoints.places import places_to_keep
@@ -47,6 +48,7 @@ class Saver:
                 store.set_aside(folder)
         self._saved_step, self._saved_at = run.progress.step, time.monotonic()
         self._frozen_writes = self._count_frozen_writes()
+        self._starting = starting_boxes(run.frozen_models.values())
         self._in_flight: Future[None] | None = None
         self._unlogged_wait_s = 0.0
         self._time_is_up: Pending[bool] = lambda: False
@@ -98,11 +100,12 @@ class Saver:
         self._saved_step, self._saved_at = run.progress.step, time.monotonic()
         trained = own_boxes(run.modules, run.optimizer, trainable=True)
         has_frozen, link = self._frozen_state()
-        frozen = own_boxes(run.modules, run.optimizer, trainable=False) if has_frozen else None
+        frozen = own_boxes(run.modules, run.optimizer, trainable=False) + self._starting if has_frozen else None
         if in_background:
             trained = self._staging.copies_of(trained)
             # Weights that have not changed since the last save need no copy, even if they must be written after all.
-            if frozen and not link:
+            # Under an FSDP, though, each step swaps the starting model's in place.
+            if frozen and (not link or (self._starting and run.config.parallel.uses_fsdp)):
                 frozen = Staging(pin=False).copies_of(frozen)
         small_files = self._small_files | dict(self._hooks.state_files())
         if run.description.settings.has_own_buffers:
@@ -128,7 +131,7 @@ class Saver:
         world, writes = self._run.world, self._count_frozen_writes()
         stale = writes != self._frozen_writes or (world.rank == 0 and not self._writer.can_link_frozen_weights())
         self._frozen_writes = writes
-        has_frozen, is_stale = zip(*world.all_gather((bool(writes), stale)).values(), strict=True)
+        has_frozen, is_stale = zip(*world.all_gather((bool(writes or self._starting), stale)).values(), strict=True)
         return any(has_frozen), any(has_frozen) and not any(is_stale)
 
     def _count_frozen_writes(self) -> list[int]:

@@ -122,12 +122,14 @@ class TransformersModel(nn.Module):
         labels: Tensor | None = None,
         loss_mask: Tensor | None = None,
         media: Sequence[tuple[Tensor, Tensor]] = (),
+        forks: Tensor | None = None,
     ) -> Tensor:
         """Does what `LanguageModel.forward` does. The model numbers each sample's tokens in its own way."""
         self.first_choices, length = None, input_ids.size(1)
         mask = torch.ones(length) if labels is None or loss_mask is None else loss_mask[0].cpu()
         row = Row(input_ids[0], cu_seqlens.diff().tolist(), mask != 0).with_media(media, self.settings.hidden_size)
-        outputs, places = self.unfused(row) if labels is None else self.passes(row)
+        passes = self.unfused if labels is None else self.passes
+        outputs, places = passes(row) if forks is None else passes.of_forks(row, forks)
 
         def in_row(values: Tensor) -> Tensor:
             return values.new_zeros(1, length, *values.shape[1:]).index_copy(1, places, values[None])

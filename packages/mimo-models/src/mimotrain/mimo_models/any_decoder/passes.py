@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layers.forks import unforked
 from ..standalone.placeholders import features_in_place
 from .anatomy import Decoder
 
@@ -61,6 +62,16 @@ class Passes:
             return self.batch(row, index, position_ids=positions, sample_lengths=row.lengths)[:2]
         outputs, places, _ = zip(*(self.batch(row, index) for index in self._padded(row.lengths)), strict=True)
         return torch.cat(outputs), torch.cat(places)
+
+    def of_forks(self, row: Row, forks: Tensor) -> tuple[Tensor, Tensor]:
+        """Does the same for samples that fork. Each branch runs as a sample of its own, with the shared tokens."""
+        bounds, cpu = tuple(accumulate(row.lengths, initial=0)), torch.device("cpu")
+        whole = unforked(bounds, tuple(map(tuple, forks.tolist())), cpu)
+        chosen = torch.zeros_like(whole.order, dtype=torch.bool).index_copy_(0, whole.back, row.chosen)
+        order = whole.order.to(row.tokens.device, non_blocking=True)
+        media = (None if x is None else x.index_select(0, order) for x in (row.is_media, row.features))
+        outputs, places = self(Row(row.tokens[order], [b - a for a, b in pairwise(whole.bounds)], chosen, *media))
+        return outputs, order[places]
 
     def _padded(self, lengths: Sequence[int]) -> Iterator[Tensor]:
         """Yields batches of samples of similar length, as places in the row. Padding is -1, and follows the sample."""

@@ -1,6 +1,6 @@
 """megatron-core's transformer layer, with only the steps that these models take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,6 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from .attention.spans import Runs
 from .fusion import Fusion
 from .norms import Norm
 from .tiling.tiles import Tiled, each
@@ -44,14 +43,14 @@ class PreNormLayer(TransformerLayer):
         attention_mask: Tensor | None,
         rotary_pos_emb: Tensor | None = None,
         padding_mask: Tensor | None = None,
-        runs: Runs = (),
+        masks: Mapping[str, object] = {},
         real_tokens: int | None = None,
         **unused: object,
     ) -> tuple[Tensor, None]:
         """`padding_mask`, on the host, marks the only tokens whose output the last block need compute.
 
         That name is the one that megatron-core hands to every layer, in recomputation too. The row's tokens
-        after `real_tokens` are padding.
+        after `real_tokens` are padding. `masks` has the mixer's `runs` and `forks`, if the row has any.
         """
         tiling, rows = self.config.tiling, None
         if padding_mask is not None and self.layer_number >= self.config.num_layers - 1:
@@ -62,9 +61,8 @@ class PreNormLayer(TransformerLayer):
             hidden, *levels = each(self._split, stream)
             if has_mixer:
                 normed = self.input_layernorm(hidden)
-                ahead = {"runs": runs} if runs else {}
                 branch = self.self_attention(
-                    normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb, rows=rows, **ahead
+                    normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb, rows=rows, **masks
                 )
                 if rows is not None:
                     hidden, *levels = each(self._split, only(rows, stream))

@@ -1,9 +1,11 @@
 """What every encoder module has: a projector at its end, and perhaps a cache of features before that."""
 
+import contextlib
 import functools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -43,6 +45,8 @@ class Encoder(torch.nn.Module, ABC):
         self._kept: dict[int, Tensor] = {}
         """The tower's features of the items that will occur again in this step."""
         self._reused = 0
+        self._recorded: deque[Tensor] = deque()
+        self._is_recording = False
         self.logical_names: dict[str, str] = {}
         """By their keys here, the logical names of the parameters that are neither split nor fused."""
 
@@ -112,6 +116,15 @@ class Encoder(torch.nn.Module, ABC):
         buffers = [bytes_of(each.values) for each in buffers_below(self.own_buffers(), f"{self._name}.tower").values()]
         self.cache = FeatureCache(folder, description, [*weights, *buffers], self.pg_collection.tp)
 
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Keeps a frozen tower's features from the block, for as many calls after it. Those must have the same items."""
+        self._recorded, self._is_recording = deque(), True
+        try:
+            yield
+        finally:
+            self._is_recording = False
+
     def take_reused(self) -> int:
         """Returns how many placeholders' features training has had without the tower since the last call."""
         reused, self._reused = self._reused, 0
@@ -125,11 +138,16 @@ class Encoder(torch.nn.Module, ABC):
         return self
 
     def _tower_rows(self, inputs: Inputs, lengths: list[int]) -> Tensor:
-        if not self.cache:
-            return self._encode(inputs, lengths)
-        rows, read = self.cache.features(self.family.split_items(inputs, lengths), lengths, self._encode, self._device)
-        if self.training:
-            self._reused += read
+        if self._recorded and not self._is_recording:
+            return self._recorded.popleft()
+        if self.cache:
+            items = self.family.split_items(inputs, lengths)
+            rows, read = self.cache.features(items, lengths, self._encode, self._device)
+            self._reused += read if self.training else 0
+        else:
+            rows = self._encode(inputs, lengths)
+        if self._is_recording:
+            self._recorded.append(rows)
         return rows
 
     def _without_repeats(self, inputs: Inputs, lengths: list[int], repeats: Repeats) -> Tensor:

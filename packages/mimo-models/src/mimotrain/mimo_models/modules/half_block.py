@@ -4,6 +4,8 @@ megatron-core hands every layer the same few tensors, also in recomputation. So 
 each takes its own.
 """
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -37,19 +39,22 @@ class HalfBlock(PreNormLayer):
         **unused: object,
     ) -> tuple[Tensor, None]:
         """The mask is from `packed_segments`, and the rotary embedding from `RotationTables`."""
-        first_run, real_tokens = attention_mask[:2].tolist()
-        runs = tuple(map(tuple, attention_mask[first_run:].view(-1, 2).tolist()))
-        cu_seqlens, table = attention_mask[2:first_run], rotary_pos_emb[self._table]
-        return super().forward(hidden_states, cu_seqlens, table, padding_mask, runs, real_tokens)
+        real_tokens, *sizes = attention_mask[:4].tolist()
+        cu_seqlens, *pairs = attention_mask[4:].split(sizes)
+        runs, forks = (tuple(map(tuple, each.view(-1, 2).tolist())) for each in pairs)
+        masks = {key: value for key, value in (("runs", runs), ("forks", forks)) if value}
+        return super().forward(hidden_states, cu_seqlens, rotary_pos_emb[self._table], padding_mask, masks, real_tokens)
 
 
-def packed_segments(cu_seqlens: Tensor, bidirectional: Tensor | None, real_tokens: int | None = None) -> Tensor:
-    """Returns on the host: where the runs begin in it, the real tokens, the samples' bounds, and the runs' edges."""
+def packed_segments(
+    cu_seqlens: Tensor, bidirectional: Tensor | None, real_tokens: int | None = None, forks: Tensor | None = None
+) -> Tensor:
+    """Returns on the host: the real tokens; then the sizes and the values of the bounds, the runs and the forks."""
     places = set() if bidirectional is None else set(bidirectional.tolist())
     edges = sorted(places ^ {place + 1 for place in places})
-    bounds = cu_seqlens.tolist()
-    real_tokens = bounds[-1] if real_tokens is None else real_tokens
-    return torch.tensor([2 + len(bounds), real_tokens, *bounds, *edges], dtype=torch.int32)
+    parts = cu_seqlens.tolist(), edges, [] if forks is None else forks.flatten().tolist()
+    real_tokens = parts[0][-1] if real_tokens is None else real_tokens
+    return torch.tensor([real_tokens, *map(len, parts), *chain(*parts)], dtype=torch.int32)
 
 
 class RotationTables:

@@ -83,6 +83,8 @@ class LanguageModel(HybridModel):
         The output layer then takes its gradients in the forward pass, and computes no product twice. The last block
         may leave out the tokens that are no targets.
         """
+        self.targets_only = False
+        """Set this to allow only the second of those."""
         self.input_requires_grad = groups.ep.size() > 1
         """Whether a backward pass runs even if the embedding is frozen and the row has no media. Under ep, this rank
         would otherwise skip exchanges that its peers enter."""
@@ -120,6 +122,7 @@ class LanguageModel(HybridModel):
         loss_mask: Tensor | None = None,
         media: Sequence[tuple[Tensor, Tensor]] = (),
         bidirectional: Tensor | None = None,
+        forks: Tensor | None = None,
     ) -> Tensor:
         """Returns losses [1, T], computed where `loss_mask` is not zero; without labels, logits [1, T, vocabulary].
 
@@ -127,15 +130,15 @@ class LanguageModel(HybridModel):
         deepstack levels beside them. `position_ids` is [1, T], or under M-RoPE may be [3, 1, T]. Arguments and results
         are whole rows under every layout. A stage before the last returns its share of the hidden states.
         `loss_mask` may be on the host, which saves waiting for the device. `bidirectional`, on the host, has the
-        positions of the tokens that see all of their unbroken run.
+        positions of the tokens that see all of their unbroken run, and `forks` has the row's `Forks`.
         """
         self.first_choices = None
         tp, tiling = self.pg_collection.tp, self.config.tiling
         hidden: Any = self._embedded(input_ids, position_ids, media) if self.pre_process else None
         table = self._rotation_tables(position_ids)
-        segments = packed_segments(cu_seqlens, bidirectional, self.real_tokens)
+        segments = packed_segments(cu_seqlens, bidirectional, self.real_tokens, forks)
         mask, weights = self._targets(loss_mask if self.post_process and labels is not None else None, input_ids.device)
-        early = self.summed_loss and self._last_block_can_skip
+        early = (self.summed_loss or self.targets_only) and self._last_block_can_skip
         with tiling.saving(whole=True):  # The inputs of layers that are recomputed.
             hidden = self.decoder(hidden, segments, rotary_pos_emb=table, padding_mask=mask if early else None)
         if not self.post_process:

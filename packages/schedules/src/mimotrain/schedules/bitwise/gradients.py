@@ -127,8 +127,8 @@ class ExactDDP(DistributedDataParallel):
                 parameter.main_grad = self._sums[parameter] = _same_view(parameter.main_grad, exact)
                 gradients.wrappers[parameter] = self
 
-    def forward(self, *args: object) -> Tensor:
-        output = super().forward(*args)
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
+        output = super().forward(*args, **kwargs)
         if output.requires_grad:
             output.register_hook(partial(self._begin_backward, self.has_samples))
         return output

@@ -55,6 +55,8 @@ class Stage(torch.nn.Module):
         loss_mask: Tensor | None = None,
         modality_inputs: Mapping[str, Media] | None = None,
         sample_ids: Tensor | None = None,
+        forks: Tensor | None = None,
+        columns: Mapping[str, object] | None = None,
     ) -> Tensor:
         """Returns per-token losses, [1, T], where `loss_mask` is not zero; without labels, logits [1, T, vocab].
 
@@ -67,10 +69,10 @@ class Stage(torch.nn.Module):
             if (features := source(modality_inputs[name])) is not None:
                 media.append((modality_inputs[name]["positions"].to(features.device, non_blocking=True), features))
         self.before_language_model()
-        arguments = input_ids, position_ids, cu_seqlens, labels, loss_mask, media
-        if not self._bidirectional:
-            return self.module(*arguments)
-        return self.module(*arguments, torch.cat([modality_inputs[name]["positions"] for name in self._bidirectional]))
+        masks = {} if forks is None else {"forks": forks}
+        if self._bidirectional:
+            masks["bidirectional"] = torch.cat([modality_inputs[name]["positions"] for name in self._bidirectional])
+        return self.module(input_ids, position_ids, cu_seqlens, labels, loss_mask, media, **masks)
 
 
 class EncoderStage(torch.nn.Module):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..forks import Forks
 from ..kernels import cudnn_attention, varlen_attention
 from ..tiling.tiles import Tiled, each
 from .context_parallel import spans_of, whole_row
@@ -34,7 +35,9 @@ class FusedAttention(torch.nn.Module):
         self.tiling, self.seq_length = config.tiling, seq_length
         self.options = AttentionOptions(config.attention_dropout, scale, window)
 
-    def forward(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, runs: Runs = ()) -> Tiled:
+    def forward(
+        self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, runs: Runs = (), forks: Forks = ()
+    ) -> Tiled:
         """With `cu_seqlens`, tiles are a packed row's [tokens, heads, head size], and each of its samples is causal.
 
         Without, they are [items, tokens, heads, head size], and every token sees its whole item.
@@ -44,11 +47,14 @@ class FusedAttention(torch.nn.Module):
         if cu_seqlens is None:
             return run(attend, query, key, value, options)
         bounds = tuple(cu_seqlens.tolist())
+        if tiling.blocks.size == 1 and forks:
+            spans = whole_samples(bounds)
+            return run(partial(_in_one_head_size, attend_spans), query, key, value, options, bounds, runs, spans, forks)
         if tiling.blocks.size == 1:
             return run(partial(_in_one_head_size, self._attend_row), query, key, value, options, bounds, runs)
         # Gathering the whole row's keys and values, unlike an exchange of heads, works for any head count.
         row = whole_row(each(lambda *pair: torch.cat(pair, dim=-1), key, value), tiling)
-        return run(_attend_block, query, row, options, bounds, runs, tiling.block_index, tiling.blocks.size)
+        return run(_attend_block, query, row, options, bounds, runs, tiling.block_index, tiling.blocks.size, forks)
 
     def _attend_row(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, bounds: Bounds, runs: Runs
@@ -114,9 +120,16 @@ def _attend_packed(
 
 
 def _attend_block(
-    query: Tensor, row: Tensor, options: AttentionOptions, bounds: Bounds, runs: Runs, block: int, blocks: int
+    query: Tensor,
+    row: Tensor,
+    options: AttentionOptions,
+    bounds: Bounds,
+    runs: Runs,
+    block: int,
+    blocks: int,
+    forks: Forks = (),
 ) -> Tensor:
     """Takes one block's queries, and the whole row's keys with their values beside them."""
     key, value = row.split([query.size(-1), row.size(-1) - query.size(-1)], dim=-1)
     spans = list(spans_of(block, blocks, bounds))
-    return _in_one_head_size(attend_spans, query, key, value, options, bounds, runs, spans)
+    return _in_one_head_size(attend_spans, query, key, value, options, bounds, runs, spans, forks)

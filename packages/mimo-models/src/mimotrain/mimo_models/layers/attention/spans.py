@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..forks import Forks
 from .masks import AttentionOptions, attend_ahead, attend_causally
 
 type Bounds = tuple[int, ...]
@@ -17,15 +18,36 @@ type Spans = list[tuple[int, int, int]]
 
 
 def attend_spans(
-    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, bounds: Bounds, runs: Runs, spans: Spans
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    bounds: Bounds,
+    runs: Runs,
+    spans: Spans,
+    forks: Forks = (),
 ) -> Tensor:
-    keys, values = key.split(lengths_of(bounds)), value.split(lengths_of(bounds))
-    queries = query.split([end - start for _, start, end in spans])
+    samples = list(zip(key.split(lengths_of(bounds)), value.split(lengths_of(bounds)), strict=True))
+    parts = list(_branches(samples, bounds, spans, forks))
+    queries = query.split([count for count, *_ in parts])
     outputs = [
-        attend_causally(own, keys[sample], values[sample], start, options)
-        for own, (sample, start, _) in zip(queries, spans, strict=True)
+        attend_causally(own, *past, start, options) for own, (_, start, past) in zip(queries, parts, strict=True)
     ]
     return with_runs(torch.cat(outputs), query, key, value, options, bounds, runs, spans)
+
+
+type _Past = tuple[Tensor, Tensor]
+
+
+def _branches(samples: list[_Past], bounds: Bounds, spans: Spans, forks: Forks) -> Iterator[tuple[int, int, _Past]]:
+    """Cuts spans where a second branch starts. Yields each part's queries, their start, and its keys and values."""
+    for sample, start, end in spans:
+        shared, second = (place - bounds[sample] for place in forks[sample]) if sample < len(forks) else (end, end)
+        if start < second:
+            yield min(end, second) - start, start, samples[sample]
+        if end > second:
+            first, (key, value) = max(start, second), (torch.cat([x[:shared], x[second:end]]) for x in samples[sample])
+            yield end - first, shared + first - second, (key, value)
 
 
 def with_runs(

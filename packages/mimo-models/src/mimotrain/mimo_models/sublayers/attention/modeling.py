@@ -15,7 +15,6 @@ from torch import Tensor
 from ...layers.attention.cache import attend_with_past, first_past
 from ...layers.attention.core import FusedAttention
 from ...layers.attention.rotary import SplitAndRotate
-from ...layers.attention.spans import Runs
 from ...layers.block import Branch, only
 from ...layers.fusion import Fusion
 from ...layers.norms import Norm
@@ -39,8 +38,8 @@ def attention_spec(attention: "Attention", linears: MLPSubmodules, seq_length: i
 
 
 class _Attention(SelfAttention):
-    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, runs: Runs = ()) -> Tiled:
-        attend = partial(self.core_attention, runs=runs)
+    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor | None, **masks: object) -> Tiled:
+        attend = partial(self.core_attention, **masks)
         if self.checkpoint_core_attention and self.training:
             return recomputed(attend, query, key, value, cu_seqlens)
         return attend(query, key, value, cu_seqlens)
@@ -64,7 +63,7 @@ class CausalAttention(_Attention):
         attention_mask: Tensor,
         rotary_pos_emb: Tensor,
         rows: Tiled | None = None,
-        runs: Runs = (),
+        **masks: object,
     ) -> Branch:
         """The mask is the row's `cu_seqlens`, on the host, and the rotary embedding is its `rotation_table`.
 
@@ -79,7 +78,7 @@ class CausalAttention(_Attention):
         if self.past:
             output, *self.past = each(attend_with_past, query, key, value, options, *self.past)
         else:
-            output = self._attend(query, key, value, attention_mask, runs)
+            output = self._attend(query, key, value, attention_mask, **masks)
             if self.past is not None:
                 self.past = each(first_past, key, value, attention_mask.diff().tolist(), options.window)
         if gates:

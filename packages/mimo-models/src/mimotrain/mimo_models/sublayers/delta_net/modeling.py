@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...layers.attention.context_parallel import heads_to_tokens, tokens_to_heads
 from ...layers.block import Branch, only
+from ...layers.forks import Forks, unforked
 from ...layers.fusion import Fusion
 from ...layers.norms import rms_norm
 from ...layers.numerics import LayerConfig
@@ -69,7 +70,12 @@ class GatedDeltaNet(torch.nn.Module):
         self.out_proj = submodules.linear_fc2(values * slices, config.hidden_size, input_is_parallel=True, **common)
 
     def forward(
-        self, hidden_states: Tiled, attention_mask: Tensor, rows: Tiled | None = None, **unused: object
+        self,
+        hidden_states: Tiled,
+        attention_mask: Tensor,
+        rows: Tiled | None = None,
+        forks: Forks = (),
+        **unused: object,
     ) -> Branch:
         """The mask is the row's `cu_seqlens`, on the host. With `rows`, the result is that of those tokens alone."""
         tiling, width = self.tiling, self.sections[2]
@@ -78,7 +84,8 @@ class GatedDeltaNet(torch.nn.Module):
         if tiling.blocks.size > 1:
             mixed = tokens_to_heads(each(self._shares, mixed, self.sections), tiling)
         if self.past is None:
-            output = each(self._mix, mixed, tuple(attention_mask.tolist()), tiling.block_index, *weights)
+            mix = functools.partial(self._mix_forks, forks) if forks else self._mix
+            output = each(mix, mixed, tuple(attention_mask.tolist()), tiling.block_index, *weights)
         elif self.past:
             output, *self.past = each(self._mix_next_tokens, mixed, *self.past, *weights)
         else:
@@ -115,6 +122,11 @@ class GatedDeltaNet(torch.nn.Module):
         if self.recompute == "selective" or (self.recompute is None and rule is chunked_delta_rule):
             return checkpoint(mix, mixed, *weights, use_reentrant=False, preserve_rng_state=False)
         return mix(mixed, *weights)
+
+    def _mix_forks(self, forks: Forks, mixed: Tensor, bounds: tuple[int, ...], block: int, *weights: Tensor) -> Tensor:
+        """Runs the recurrence over the shared tokens once for each branch."""
+        row = unforked(bounds, forks, mixed.device)
+        return self._mix(mixed.index_select(0, row.order), row.bounds, block, *weights).index_select(0, row.back)
 
     def _mix_prompts(self, mixed: Tensor, bounds: tuple[int, ...], conv: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Does what `_mix` does, and also returns the past."""

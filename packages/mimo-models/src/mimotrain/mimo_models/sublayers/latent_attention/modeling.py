@@ -1,6 +1,7 @@
 """Latent attention on packed rows. megatron-core's needs Transformer Engine for those, and cannot run on tiles."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -55,7 +56,12 @@ class LatentSelfAttention(torch.nn.Module):
         """In generation, each sample's keys and values so far, padded on the left, and which slots are not padding."""
 
     def forward(
-        self, hidden_states: Tiled, attention_mask: Tensor, rotary_pos_emb: Tensor, rows: Tiled | None = None
+        self,
+        hidden_states: Tiled,
+        attention_mask: Tensor,
+        rotary_pos_emb: Tensor,
+        rows: Tiled | None = None,
+        **masks: object,
     ) -> Branch:
         tiling, settings = self.config.tiling, self.settings
         latent, shared_key, narrow_query = each(Tensor.split, self.linear_down(hidden_states)[0], self._widths, -1)
@@ -65,18 +71,18 @@ class LatentSelfAttention(torch.nn.Module):
         query, key, value = self.heads(
             query, both, shared_key, table, settings.qk_head_dim, settings.rotary_interleaved
         )
-        output = self._attend(query, key, value, attention_mask)
+        output = self._attend(query, key, value, attention_mask, **masks)
         return self.linear_proj(each(lambda heads: heads.flatten(1).unsqueeze(1), only(rows, output)))
 
-    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor) -> Tiled:
+    def _attend(self, query: Tiled, key: Tiled, value: Tiled, cu_seqlens: Tensor, **masks: object) -> Tiled:
         if self.past:
             output, *self.past = each(attend_with_past, query, key, value, self.core_attention.options, *self.past)
             return output
         if self.past is not None:
             self.past = each(first_past, key, value, cu_seqlens.diff().tolist(), None)
         if self.training and self.config.recompute_granularity == "selective":
-            return recomputed(self.core_attention, query, key, value, cu_seqlens)
-        return self.core_attention(query, key, value, cu_seqlens)
+            return recomputed(partial(self.core_attention, **masks), query, key, value, cu_seqlens)
+        return self.core_attention(query, key, value, cu_seqlens, **masks)
 
 
 class _Heads(Fusion):

@@ -1,0 +1,22 @@
+"""Chooses a run's objective."""
+
+from collections.abc import Mapping
+
+from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.runtime.dpo import DPO
+from mimotrain.pretrain.runtime.objective import ForwardStep, NextToken, Objective, UsersStep, default_forward_step
+
+
+def objective_of(
+    config: Config,
+    forward_step: ForwardStep = default_forward_step,
+    frozen_models: Mapping[str, str | None] | None = None,
+) -> Objective:
+    """Returns the config's objective, unless a forward step of the user's takes its place."""
+    if forward_step is not default_forward_step:
+        return UsersStep(forward_step, frozen_models or {})
+    if frozen_models:
+        raise TypeError("frozen_models are for a forward step of your own, which reads them from state.frozen")
+    if config.objective.type == "dpo":
+        return DPO(config.objective)
+    return {"next_token": NextToken}[config.objective.type]()
