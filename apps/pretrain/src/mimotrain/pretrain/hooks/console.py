@@ -57,6 +57,8 @@ class ConsoleHook(Hook):
         loss = "no targets" if record.loss is None else f"loss {record.loss:.4f}"
         if "epoch" in record.metrics:
             loss = f"epoch {record.metrics['epoch']:.2f}  {loss}"
+        if "reward_accuracy" in record.metrics:
+            loss += f"  reward accuracy {record.metrics['reward_accuracy']:.0%}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=record.step, description=f"{loss}  {self._pace()}")
             if time.monotonic() - self._drawn > REDRAW_S:
@@ -134,6 +136,8 @@ def _scores(record: EvalRecord) -> str:
     loss = f"loss {record.valid_loss:.4f}"
     if named:
         loss += f" ({', '.join(sorted(named))})"
+    if (preferred := record.metrics.get("valid_reward_accuracy")) is not None:
+        return f"{loss}, reward accuracy {preferred:.1%} (pairs whose chosen answer has the higher reward)"
     if record.valid_accuracy is None:
         return loss
     return f"{loss}, accuracy {record.valid_accuracy:.1%} (samples with every target right)"

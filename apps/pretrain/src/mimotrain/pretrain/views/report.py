@@ -19,6 +19,12 @@ _TITLES = {
     "loss": "Loss",
     "valid_loss": "Held-out loss",
     "valid_accuracy": "Held-out accuracy",
+    "reward_accuracy": "Pairs whose chosen answer has the higher reward",
+    "valid_reward_accuracy": "Held-out pairs whose chosen answer has the higher reward",
+    "reward_margin": "Reward margin",
+    "valid_reward_margin": "Held-out reward margin",
+    "cross_entropy": "Cross-entropy",
+    "valid_cross_entropy": "Held-out cross-entropy",
     "load_balancing_loss": "Balancing loss of the experts",
     "router_z_loss": "Z-loss of the routers",
     "max_expert_load": "Load of the busiest expert, against the mean",
@@ -135,7 +141,7 @@ def _chart(runs: Sequence[LoggedRun], name: str) -> str:
             style, marker = _style(number), "o" if len(curve) < 12 else ""
             steps, readings = zip(*curve, strict=True)
             axes.plot(steps, readings, color=style["colour"], ls=(0, style["dashes"]), lw=1.5, marker=marker, ms=4)
-    if name.partition("/")[0] not in ("loss", "valid_loss"):
+    if name.partition("/")[0] not in ("loss", "valid_loss") and not name.endswith(("margin", "cross_entropy")):
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -1,7 +1,7 @@
 """Samples that fork: a prompt and one answer, and then another answer, which sees the prompt and not the first."""
 
 import functools
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class Unforked(NamedTuple):
 @functools.lru_cache(maxsize=64)  # Every layer asks for the same row.
 def unforked(bounds: tuple[int, ...], forks: Forks, device: torch.device) -> Unforked:
     samples, back = list[list[int]](), list[int]()
-    for number, (start, end) in enumerate(zip(bounds, bounds[1:], strict=False)):
+    for number, (start, end) in enumerate(pairwise(bounds)):
         shared, second = forks[number] if number < len(forks) else (end, end)
         before = sum(map(len, samples))
         samples.append([*range(start, second)])
