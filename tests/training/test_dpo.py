@@ -146,8 +146,14 @@ def separate_losses(job, output):
     """The summed cross-entropy of the chosen and of the rejected answers, each as a conversation of its own."""
     records, found = json.loads((job.parent / "train.json").read_text()), []
     for side in ("chosen", "rejected"):
-        media = [{key: each[key] for key in ("image", "audio", "video") if key in each} for each in records]
-        alone = [own | {"conversations": [*each["conversations"], each[side]]} for own, each in zip(media, records)]
+        alone = [
+            {
+                "conversations": [*each["conversations"], each[side]],
+                "image": each.get("image"),
+                "video": each.get("video"),
+            }
+            for each in records
+        ]
         (job.parent / f"{side}.json").write_text(json.dumps(alone))
         [step] = train(job, f"{output} data.train={job.parent}/{side}.json").steps
         found.append(step.loss * step.target_tokens)

@@ -118,7 +118,7 @@ class Encoder(torch.nn.Module, ABC):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Keeps a frozen tower's features from the block, for as many calls after it. Those must have the same items."""
+        """Keeps a frozen tower's features from the block, for the calls after it, which must have the same items."""
         self._recorded, self._is_recording = deque(), True
         try:
             yield
