@@ -23,6 +23,7 @@ from .memory import DataMemoryError as DataMemoryError
 from .modalities.media_encoder import ItemLayout as ItemLayout
 from .modalities.media_encoder import MediaEncoder as MediaEncoder
 from .modalities.media_encoder import MediaSize as MediaSize
+from .sample import Sample as Sample
 from .sample_order import sample_ids as sample_ids
 from .settings import BYTE_TOKENIZER_SIZE as BYTE_TOKENIZER_SIZE
 from .settings import DataError as DataError

@@ -15,11 +15,13 @@ from transformers import PreTrainedTokenizerFast
 
 from .chat.variables import variable_warnings
 from .fingerprint import Fingerprint, SourceFingerprint
-from .index.builder import IndexBuilder, index_identity
+from .index.builder import IndexBuilder, SourceFiles, index_identity
 from .index.cache import ReportProgress, cached_store
 from .index.reading import Index, Section, read_sections
 from .index.store import Store
 from .modalities.media_encoder import MediaEncoder
+from .readers.base import RecordReader
+from .records.kept_columns import as_number
 from .sample import Sample, padding_sample
 from .sample_order import blended_ids, sample_ids, shares_of
 from .settings import DataError, DataSettings, Source, Sources, list_sources
@@ -50,6 +52,8 @@ class Corpus:
         """What does not stop training but may not be meant, such as ignored keys and files that are not read."""
         self.has_conversations = bool(store.manifest["conversations"])
         self.has_videos = bool(store.manifest["videos"])
+        self.has_pairs = bool(store.manifest["pairs"])
+        """Whether its samples are pairs of a chosen and a rejected answer. Otherwise none is."""
         self._store = store
         self._sections = read_sections(store, settings.seq_length)
         self._starts = list(accumulate((section.count for section in self._sections), initial=0))
@@ -59,7 +63,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """Covers the samples' tokens, targets and media names, a blend's shares, and the tokenizer's vocabulary."""
+        """Covers the samples' tokens, targets, media names and kept columns, a blend's shares, and the vocabulary."""
         manifest = self._store.manifest
         shares = [str(share) for share in self.shares] if self.shares else [""] * len(self.sources)
         sources = [
@@ -97,9 +101,22 @@ class Corpus:
         return self.sources[bisect.bisect_right(self.sources, sample_id, key=lambda each: each[1].stop)][0]
 
     def turns(self, sample_id: int) -> tuple[str, str] | None:
-        """Returns a conversation's first prompt and first answer; None for plain text or a bad record."""
+        """Returns a conversation's first prompt and first answer, or a pair's chosen one; else None."""
         section, number = self._locate(sample_id)
         return section.turns(number)
+
+    def columns(self, sample_ids: Sequence[int]) -> dict[str, NDArray[np.float32] | list[object]]:
+        """Returns these samples' values in each of `keep_columns`: an array if the whole corpus has numbers there.
+
+        A bad record has 0 in an array, and None in a list.
+        """
+        rows = [section.kept(number) for section, number in map(self._locate, sample_ids)]
+        return {
+            name: [row.get(name) for row in rows]
+            if name in self._store.manifest["list_columns"]
+            else np.array([as_number(row.get(name, 0)) for row in rows], dtype=np.float32)
+            for name in self.settings.keep_columns
+        }
 
     def check(self) -> None:
         """Raises DataError if the index shows that training cannot start."""
@@ -151,22 +168,26 @@ def open_corpus(
     check: bool = True,
     log_warnings: bool = True,
     progress: ReportProgress | None = None,
+    pairs: bool = False,
 ) -> Corpus:
     """Opens a source's index, or builds it.
 
     With `check`, it raises DataError if the data cannot be trained on. With `log_warnings`, it logs `Corpus.warnings`.
     While the index is built, here or by another process, `progress` is called with what is being done, how much is
     done, and the total, which is 0 if it is unknown. Without it, a terminal shows a bar.
+    With `pairs`, every record must hold a chosen and a rejected answer, and becomes one sample with a `fork`.
     """
     sources = list_sources(source)
     warnings = variable_warnings(tokenizer, settings.chat_template_kwargs)
     found = [(each, find_data_files(each, settings, warnings.append)) for each in sources]
+    if pairs or settings.keep_columns:
+        _require_records(found, "`objective.type: dpo`" if pairs else "data.keep_columns")
     with _terminal_bar() as bar:
         report = bar if progress is None else progress
         store = cached_store(
             settings.cache_dir,
-            index_identity(found, settings, tokenizer, encoders),
-            lambda writer: IndexBuilder(writer, settings, tokenizer, encoders, report).run(found),
+            index_identity(found, settings, tokenizer, encoders, pairs),
+            lambda writer: IndexBuilder(writer, settings, tokenizer, encoders, report).run(found, pairs),
             report,
         )
     corpus = Corpus(store, sources, settings, encoders)
@@ -177,6 +198,15 @@ def open_corpus(
     if check:
         corpus.check()
     return corpus
+
+
+def _require_records(sources: SourceFiles, setting: str) -> None:
+    for source, files in sources:
+        if source.synthetic:
+            raise DataError(f"{setting} needs records, which synthetic data does not have.")
+        for file in files:
+            if not isinstance(file.reader, RecordReader):
+                raise DataError(f"{setting} needs records, but {file.name} is plain text or its tokens.")
 
 
 def _first_causes(causes: Iterable[str], count: int) -> str:

@@ -14,7 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-type Columns = dict[Literal["image", "audio", "video", "text", "messages", "prompt", "completion"], str]
+type Columns = dict[
+    Literal["image", "audio", "video", "text", "messages", "prompt", "completion", "chosen", "rejected"], str
+]
 type Format = Literal["json", "jsonl", "csv", "tsv", "parquet", "webdataset", "coco", "pairs", "megatron", "text"]
 
 # A setting's role, from which a trainer can tell whether it may change at a resume.
@@ -90,7 +92,7 @@ class Source(_Settings):
     """Logs the source's own loss, as `loss/NAME` or `valid_loss/NAME`. Sources with the same name share one."""
 
     preprocess: str | None = None
-    """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, which takes a record and returns one, or None to leave it out."""
+    """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, which takes a record and returns one or several, or None to drop it."""
 
     columns: Columns | None = None
     """Replaces `data.columns`."""
@@ -139,7 +141,11 @@ class DataSettings(_Settings):
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
     columns: ChoosesSamples[Columns] = {}
-    """The data's own names for image, audio, video, text, messages, prompt or completion: `{image: photo}`."""
+    """The data's own names for image, audio, video, text, messages, prompt, completion, chosen or rejected:
+    `{image: photo}`."""
+
+    keep_columns: ChoosesSamples[tuple[Annotated[str, Field(min_length=1)], ...]] = ()
+    """Fields that every record has, and that an objective of your own finds in `batch["columns"]`: `[reward]`."""
 
     caption_prompt: ChoosesSamples[str] = ""
     """The question that goes with the media of a caption pair."""
@@ -156,7 +162,8 @@ class DataSettings(_Settings):
     stays text."""
 
     seq_length: PreparesInputs[PositiveInt] = 2048
-    """The most tokens in a conversation, placeholders included; and the length of a window of plain text."""
+    """The most tokens in a conversation, or in a pair's prompt and one answer, placeholders included; and the length
+    of a window of plain text."""
 
     truncate: ChoosesSamples[bool] = False
     """Cut the end off a conversation longer than `seq_length`, which is otherwise a bad record. Media are never cut."""

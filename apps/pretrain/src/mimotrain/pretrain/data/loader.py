@@ -33,8 +33,16 @@ def open_source(
         each.model_copy(update={"path": each.path and resolve_source(each.path)}) for each in list_sources(source)
     )
     with activity("Opening the data") as work:
+        pairs = config.objective.type == "dpo"
         return open_corpus(
-            sources, config.data, tokenizer, encoders, check=check, log_warnings=False, progress=work.report
+            sources,
+            config.data,
+            tokenizer,
+            encoders,
+            check=check,
+            log_warnings=False,
+            progress=work.report,
+            pairs=pairs,
         )
 
 

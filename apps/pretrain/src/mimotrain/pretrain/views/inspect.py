@@ -10,7 +10,7 @@ from rich.progress import track
 from rich.text import Text
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.data_collate import Corpus, survey
+from mimotrain.data_collate import Corpus, Sample, survey
 from mimotrain.pretrain.terminal import printable
 
 _SPAN_CHARACTERS = 600
@@ -52,17 +52,21 @@ def print_statistics(corpus: Corpus, bad: Collection[int]) -> None:
 
 
 def print_samples(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, bad: Collection[int], count: int) -> None:
-    """Prints the first usable samples of each source, with targets between ⟦ and ⟧."""
+    """Prints the first usable samples of each source, with targets between ⟦ and ⟧. A pair shows both answers."""
     console = Console(soft_wrap=True)
     for _, ids in corpus.sources:
         for sample_id in islice((i for i in ids if i not in bad), max(count, 0)):
             console.print(Text(f"  {printable(corpus.name_of(sample_id))}", "dim"))
-            console.print(Text.assemble("  ", *_styled_spans(corpus, sample_id, tokenizer), "\n"))
+            labels = ["chosen: ", "rejected: "] if corpus.has_pairs else [""]
+            for label, branch in zip(labels, corpus.sample(sample_id).branches(), strict=True):
+                console.print(Text.assemble("  ", (label, "bold"), *_styled_spans(branch, tokenizer), "\n"))
+            if kept := corpus.columns([sample_id]):
+                values = ", ".join(f"{name}: {each[0]!s:.{_SPAN_CHARACTERS}}" for name, each in kept.items())
+                console.print(Text(f"  {printable(values)}\n", "dim"))
 
 
-def _styled_spans(corpus: Corpus, sample_id: int, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
+def _styled_spans(sample: Sample, tokenizer: PreTrainedTokenizerFast) -> Iterator[tuple[str, str]]:
     """Yields a sample's runs of targets, other text and media, each as its text and a style."""
-    sample = corpus.sample(sample_id)
     # -1 is a target, -2 any other text, and the rest are the numbers of media items.
     kinds = np.where([False, *sample.targets], -1, -2)
     for number, item in enumerate(sample.media):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -41,6 +41,13 @@ class MicroBatch(TypedDict):
     sample_ids: Tensor
     modality_inputs: dict[str, ModalityInput]
     """By encoder name, for every encoder."""
+    forks: NotRequired[Tensor]
+    """Only for pairs, [samples, 2]: where in the row the shared inputs end, and where the rejected branch starts.
+
+    That branch sees the shared inputs and itself, and its positions go on from them. For a bad record, both numbers
+    are its segment's end."""
+    columns: NotRequired[dict[str, Tensor | list[object]]]
+    """Only under `keep_columns`, a value for each sample: float32 if the data has only numbers, or else a list."""
 
 
 def collate(
@@ -77,8 +84,23 @@ def collate(
     )
 
 
+def forks_of(samples: Sequence[Sample]) -> Tensor:
+    """Returns `MicroBatch.forks` for a row that starts with these samples."""
+    forks = torch.tensor([sample.fork or (len(sample), len(sample)) for sample in samples], dtype=torch.int64)
+    starts = torch.tensor(list(accumulate(map(len, samples), initial=0))[:-1], dtype=torch.int64)
+    return forks.view(-1, 2) + starts[:, None]
+
+
 def _positions(sample: Sample, encoders: Mapping[str, MediaEncoder]) -> NDArray[np.int64]:
     """Returns [T], or [3, T] under M-RoPE."""
+    positions = _positions_in_line(sample, encoders)
+    if sample.fork:  # No media follow the shared inputs, so each token between has taken one position.
+        shared, second = sample.fork
+        positions[..., second:] -= second - shared
+    return positions
+
+
+def _positions_in_line(sample: Sample, encoders: Mapping[str, MediaEncoder]) -> NDArray[np.int64]:
     if not any(encoder.mrope for encoder in encoders.values()):
         return np.arange(len(sample), dtype=np.int64)
     positions = np.tile(np.arange(len(sample), dtype=np.int64), (3, 1))

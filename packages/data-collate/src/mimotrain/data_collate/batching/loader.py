@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import torch
 
 from ..corpus import Corpus
 from ..sample import padding_sample
-from .collate import MicroBatch, collate
+from .collate import MicroBatch, collate, forks_of
 from .decode import DecodedMedia, LazyInputs, read_sample
 from .share import Share
 from .step_decoder import Costs, MediaRound, StepDecoder
@@ -53,10 +52,12 @@ class StepData:
         self._corpus.check_skipping_allowed(failures)
         self.skipped.update(failures)
         for batch in self.micro_batches:
-            segments = pairwise(batch["cu_seqlens"].tolist())
-            for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), segments, strict=False):
+            for place, sample_id in enumerate(batch["sample_ids"].tolist()):
                 if sample_id in failures:
+                    start, end = batch["cu_seqlens"][place : place + 2].tolist()
                     batch["loss_mask"][:, start:end] = 0
+                    if "forks" in batch:
+                        batch["forks"][place] = end
 
 
 def load_steps(
@@ -89,6 +90,13 @@ def load_steps(
                 segments.append(padding_sample(corpus.pad_id, missing))
             lazy = {name: DecodedMedia(inputs=LazyInputs(corpus, ids, name)) for name in corpus.encoders}
             batches.append(collate(segments, ids, corpus.encoders, lazy | media))
+            if corpus.has_pairs:
+                batches[-1]["forks"] = forks_of(segments[: len(ids)])
+            if corpus.settings.keep_columns:
+                batches[-1]["columns"] = {
+                    name: values if isinstance(values, list) else torch.from_numpy(values)
+                    for name, values in corpus.columns(ids).items()
+                }
             if gpu:
                 _pin_rows(batches[-1])
         all_ids = np.asarray(step.sample_ids, dtype=np.int64)

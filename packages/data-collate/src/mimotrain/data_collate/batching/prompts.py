@@ -58,8 +58,11 @@ def conversation_batch(
 
 
 def answer_prompts(corpus: Corpus, sample_id: int) -> Iterator[tuple[MicroBatch, list[int]]]:
-    """Yields, for each answer that a conversation trains on, all that goes before it, and its tokens."""
-    sample, name = corpus.sample(sample_id), corpus.name_of(sample_id)
+    """Yields, for each answer that a conversation trains on, all that goes before it, and its tokens.
+
+    Of a pair, it takes the chosen conversation.
+    """
+    sample, name = corpus.sample(sample_id).branches()[0], corpus.name_of(sample_id)
     edges = np.flatnonzero(np.diff(sample.targets, prepend=False, append=False)).tolist()
     for first, end in batched(edges, 2):  # Of the targets, each of which follows the token at its index.
         media = tuple(item for item in sample.media if item.start <= first)

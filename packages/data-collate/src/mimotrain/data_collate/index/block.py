@@ -1,10 +1,11 @@
 """Lays consecutive samples out as columns of the index. `reading` reads them back."""
 
 import hashlib
+import json
 import os
 import zlib
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -22,14 +23,21 @@ class IndexBlock:
         self._media_rows: dict[bytes, int] = {}
         """The media that have been copied into the block, so that none is copied twice."""
 
-    def add_sample(self, name: str, sample: Sample, media_root: str = "", exchange: object = None) -> None:
+    def add_sample(
+        self,
+        name: str,
+        sample: Sample,
+        media_root: str = "",
+        exchange: object = None,
+        kept: Mapping[str, object] | None = None,
+    ) -> None:
         """Adds a sample. Its digest has the paths of its media from `media_root` on, which ends in a separator."""
         columns = self.columns
         columns.add_row("tokens", sample.tokens.tobytes())
         columns.add_row("flags", sample.targets.tobytes())
         media = [[item.encoder, self._stored(item.file), *item[2:]] for item in sample.media]
-        columns.add_json("details", [name, exchange, media])
-        columns.append("digests", _digest(sample, media_root) if len(sample) else bytes(8))
+        columns.add_json("details", [name, exchange, media, sample.fork, kept])
+        columns.append("digests", _digest(sample, media_root, kept) if len(sample) else bytes(8))
         columns.append("first-media", array("q", [0]))
         columns.append("lengths", array("i", [len(sample)]))
         columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
@@ -71,9 +79,12 @@ class IndexBlock:
         return [file.path, self._media_rows[content], file.time_range, frames]
 
 
-def _digest(sample: Sample, media_root: str) -> bytes:
+def _digest(sample: Sample, media_root: str, kept: Mapping[str, object] | None) -> bytes:
     names = repr([_lasting_name(item.file, media_root) for item in sample.media]).encode()
-    return hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes() + names, digest_size=8).digest()
+    digest = hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes() + names, digest_size=8)
+    if sample.fork or kept:  # Checkpoints hold the digests of samples that have neither.
+        digest.update(json.dumps([sample.fork, kept or {}], sort_keys=True).encode())
+    return digest.digest()
 
 
 def _lasting_name(file: MediaFile, media_root: str) -> object:

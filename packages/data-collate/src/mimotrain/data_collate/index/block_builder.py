@@ -11,12 +11,14 @@ from itertools import batched
 import numpy as np
 
 from ..chat.conversations import WrittenConversation
+from ..chat.pairs import join_pair
 from ..chat.samples import SampleTokenizer, cut_document, fit_to_length, text_pieces
 from ..memory import WorkNotes, raise_if_out_of_memory
 from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS
 from ..readers.text_stream import too_large
-from ..records.base import Conversation, Document
+from ..records.base import Conversation, Document, Pair
+from ..records.kept_columns import other_than_numbers, take_kept
 from ..records.markup import find_markup
 from ..records.media_finder import MediaFinder
 from ..records.record import ParseOptions
@@ -45,6 +47,10 @@ class _Parsed:
     """A text is the cause for which it is bad."""
     looked_at: list[tuple[str, ModalityName]]
     ignored: dict[str, object]
+    rejected: Conversation | None = None
+    """Of a pair, whose chosen conversation is the `content`."""
+    kept: dict[str, object] = field(default_factory=dict)
+    from_cells: bool = False
     # `_tokenize` sets these, for a conversation.
     filled: Conversation = field(init=False)
     turned_image: str | None = None
@@ -105,18 +111,25 @@ class BlockBuilder:
         for number, record in enumerate(records, start=1):
             own_name = name if len(records) == 1 else f"{name}, sample {number}"
             finder.looked_at.clear()
-            content: Conversation | Document | str
+            item = _Parsed(own_name, name if number == 1 else None, finder.root, "", [], {}, from_cells=raw.from_cells)
             try:
-                content, ignored = form.parse(record), record.ignored()
-                texts = content.turns if isinstance(content, Conversation) else content.parts
-                if sum(len(each.text) for each in texts) > (limit := self._settings.max_record_characters):
-                    raise DataError(too_large(limit))
+                item.kept = take_kept(record, from_cells=raw.from_cells)
+                parsed = form.parse(record)
+                for content in parsed if isinstance(parsed, Pair) else [parsed]:
+                    self._check_size(content)
+                item.content, item.rejected = parsed if isinstance(parsed, Pair) else (parsed, None)
+                item.ignored = record.ignored()
             except DataError as error:
                 raise_if_out_of_memory(error)
-                content, ignored = str(error), {}
-            record_name = name if number == 1 else None
-            items.append(_Parsed(own_name, record_name, finder.root, content, finder.looked_at.copy(), ignored))
+                item.content = str(error)
+            item.looked_at = finder.looked_at.copy()
+            items.append(item)
         return items
+
+    def _check_size(self, content: Conversation | Document) -> None:
+        texts = content.turns if isinstance(content, Conversation) else content.parts
+        if sum(len(each.text) for each in texts) > (limit := self._settings.max_record_characters):
+            raise DataError(too_large(limit))
 
     def _tokenize(self, item: _Parsed) -> Iterator[None]:
         """Makes a conversation's sample, or marks it as bad. It pauses after each stage."""
@@ -135,16 +148,30 @@ class BlockBuilder:
             whole = self._tokenizer.sample(expanded, encoded)
             item.sample = fit_to_length(whole, self._settings.seq_length, truncate=self._settings.truncate)
             item.is_cut = len(whole) > len(item.sample)
+            if item.rejected:
+                self._join_rejected(item, item.rejected)
         except DataError as error:
             raise_if_out_of_memory(error)
             item.content = str(error)
+
+    def _join_rejected(self, item: _Parsed, rejected: Conversation) -> None:
+        """Makes a pair's sample of that of its chosen conversation."""
+        tokenizer = self._tokenizer
+        written = tokenizer.writer.write(tokenizer.boxes.fill(rejected))
+        expanded = tokenizer.expand(written, rejected)
+        whole = tokenizer.sample(expanded, tokenizer.vocabulary.encode_in_pieces(expanded.text))
+        fitted = fit_to_length(whole, self._settings.seq_length, truncate=self._settings.truncate)
+        item.sample = join_pair(item.sample, fitted, tokenizer.vocabulary.pad_id)
+        item.is_cut |= len(whole) > len(fitted)
+        item.ignored |= written.ignored
+        item.written.spelt_token = item.written.spelt_token or written.spelt_token
 
     def _add_parsed(self, item: _Parsed) -> None:
         if isinstance(item.content, Conversation):
             self._add_conversation(item, item.content)
         elif isinstance(item.content, Document):
             try:
-                self._add_document(item.name, item.content, item.media_root)
+                self._add_document(item, item.content)
             except DataError as error:  # It has added nothing.
                 raise_if_out_of_memory(error)
                 item.content = str(error)
@@ -163,7 +190,7 @@ class BlockBuilder:
             aliases = re.compile(self._tokenizer.vocabulary.alias_pattern)
             question, answer = aliases.sub("", question), aliases.sub("", answer)
         exchange = question[:_EXCHANGE_CHARACTERS], answer[:_EXCHANGE_CHARACTERS]
-        self._add_sample(name, item.sample, item.media_root, exchange)
+        self._add_sample(name, item.sample, item, exchange)
         self._notes.conversations += 1
         if item.is_cut:
             self._notes.add("truncated", name)
@@ -179,18 +206,20 @@ class BlockBuilder:
             self._notes.add("spelt token", name, written.spelt_token)
         if any(
             turn.trained and not turn.text.strip() and "tool_calls" not in turn.other_keys
-            for turn in conversation.turns
+            for turn in conversation.turns + (item.rejected.turns if item.rejected else ())
         ):
             self._notes.add("empty answer", name)
 
-    def _add_document(self, name: str, document: Document, media_root: str) -> None:
-        text = "".join(part.text for part in document.parts)
+    def _add_document(self, item: _Parsed, document: Document) -> None:
+        name, text = item.name, "".join(part.text for part in document.parts)
         if document.files:
             samples = cut_document(self._tokenizer.document(document), self._settings.seq_length)
             for number, sample in enumerate(samples, start=1):
-                self._add_sample(name if len(samples) == 1 else f"{name}, window {number}", sample, media_root)
+                self._add_sample(name if len(samples) == 1 else f"{name}, window {number}", sample, item)
             if token := self._tokenizer.spelt_token(text):
                 self._notes.add("spelt token", name, token)
+        elif item.kept:
+            raise DataError("it is plain text, whose windows span records, so data.keep_columns cannot apply to it.")
         elif text.strip():
             self._add_text(name, list(text_pieces([text])), is_first=True, is_last=True)
         else:
@@ -198,8 +227,9 @@ class BlockBuilder:
         if markup := find_markup(text):
             self._notes.add("markup", name, markup)
 
-    def _add_sample(self, name: str, sample: Sample, media_root: str, exchange: tuple[str, str] | None = None) -> None:
-        self._block.add_sample(name, sample, media_root, exchange)
+    def _add_sample(self, name: str, sample: Sample, record: _Parsed, exchange: tuple[str, str] | None = None) -> None:
+        self._block.add_sample(name, sample, record.media_root, exchange, record.kept)
+        self._notes.list_columns |= other_than_numbers(record.kept, from_cells=record.from_cells)
         if not np.count_nonzero(sample.targets):
             self._notes.add("no targets", name)
         for item in sample.media:

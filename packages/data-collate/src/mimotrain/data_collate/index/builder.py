@@ -32,9 +32,9 @@ from .synthetic import synthetic_samples
 from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 8
+_VERSION = 9
 _SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
-_SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters"}
+_SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters", "keep_columns"}
 _RECORDS_PER_BLOCK = 1024
 _BYTES_PER_BLOCK = 1 << 20
 _WINDOWS_AT_ONCE = 1 << 20
@@ -48,6 +48,7 @@ def index_identity(
     settings: DataSettings,
     tokenizer: PreTrainedTokenizerFast,
     encoders: Mapping[str, MediaEncoder],
+    pairs: bool,
 ) -> object:
     """Returns, as JSON, all that an index depends on, apart from media files."""
 
@@ -63,6 +64,7 @@ def index_identity(
 
     return [
         _VERSION,
+        pairs,
         [
             [source.model_dump(exclude={"weight", "name"}), [each.identity for each in files]]
             for source, files in sources
@@ -105,13 +107,14 @@ class IndexBuilder:
         self._hashes = {"digests": hashlib.sha256(), "text": hashlib.sha256()}
         """Of the current source's part of these columns."""
 
-    def run(self, sources: SourceFiles) -> None:
-        """Builds the index of these sources, and finishes the store."""
+    def run(self, sources: SourceFiles, pairs: bool) -> None:
+        """Builds the index of these sources, which hold only `pairs` or none, and finishes the store."""
         settings = self._settings
         options, entries, at_work = [], [], WorkNotes()
         for source, files in sources:
             keys = settings.columns if source.columns is None else source.columns
-            options.append(ParseOptions(keys, self._tokenizer.modalities, settings.caption_prompt))
+            modalities = self._tokenizer.modalities
+            options.append(ParseOptions(keys, modalities, settings.caption_prompt, pairs, settings.keep_columns))
             entries.append(read_entries(files, ReadOptions(known_columns(options[-1]), settings.max_record_characters)))
 
         def build(task: _Task) -> tuple[_Task, int, Columns, Notes]:
@@ -121,6 +124,7 @@ class IndexBuilder:
         warnings: list[str] = []
         notes, first_record, first_token = Notes(), 0, 0
         sizes: list[int] = []
+        list_columns: set[str] = set()
         conversations = videos = done = 0
         self._progress(_INDEXING, done, 0)
         with closing(map_in_order(build, _tasks(entries), settings.index_workers, at_work)) as results:
@@ -135,6 +139,7 @@ class IndexBuilder:
                     warnings += notes.warnings(str(source), settings.seq_length)
                     conversations += notes.conversations
                     videos += notes.videos
+                    list_columns |= notes.list_columns
                     sizes.append(self._count("lengths", 4) - sum(sizes))
                     notes, first_record, first_token = Notes(), self._count("tokens.ends", 8), self._count("text", 4)
         self._writer.finish(
@@ -145,6 +150,8 @@ class IndexBuilder:
                 "pad_id": self._tokenizer.vocabulary.pad_id,
                 "conversations": conversations,
                 "videos": videos,
+                "pairs": pairs,
+                "list_columns": sorted(list_columns),
                 "vocabulary_hash": self._vocabulary_hash,
                 "fingerprints": self._fingerprints,
             }

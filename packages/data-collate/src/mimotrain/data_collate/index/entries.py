@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..chat.samples import text_pieces
 from ..memory import naming_memory_errors, raise_if_out_of_memory
 from ..readers.base import ReadOptions, RecordReader
+from ..readers.csv_table import CsvReader
 from ..readers.text_stream import PlainTextReader, read_chunks
 from ..settings import DataError
 from ..sources.data_files import DataFile
@@ -21,6 +22,8 @@ class RawRecord(NamedTuple):
     """Its file and position."""
     value: object
     media_root: str
+    from_cells: bool
+    """Whether its file holds numbers as text, as a CSV table does."""
 
 
 class TextPiece(NamedTuple):
@@ -37,7 +40,9 @@ def read_entries(files: Sequence[DataFile], options: ReadOptions) -> Iterator[by
     for file in files:
         if isinstance(file.reader, RecordReader):
             for position, value in file.records(options):
-                record = RawRecord(f"{file.name}, {position}", value, file.media_root)
+                record = RawRecord(
+                    f"{file.name}, {position}", value, file.media_root, isinstance(file.reader, CsvReader)
+                )
                 try:
                     entry = pickle.dumps(record)
                 except Exception as error:  # `preprocess` may return any object.

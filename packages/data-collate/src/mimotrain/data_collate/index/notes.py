@@ -50,6 +50,8 @@ class Notes:
     def __init__(self) -> None:
         self._notes: dict[tuple[Kind, str], tuple[int, str]] = {}
         self.conversations = self.videos = 0
+        self.list_columns: set[str] = set()
+        """The kept columns with a value that is no number."""
 
     def add(self, kind: Kind, name: str, value: object = None, subject: str = "") -> None:
         """Counts the record called `name`. The `subject` of an ignored key is the key."""
@@ -59,6 +61,7 @@ class Notes:
     def merge(self, later: "Notes") -> None:
         self.conversations += later.conversations
         self.videos += later.videos
+        self.list_columns |= later.list_columns
         for (kind, subject), (count, example) in later._notes.items():
             self._count(kind, subject, count, example)
 

@@ -86,11 +86,13 @@ class _Records:
 
     def sample(self, number: int) -> Sample:
         store, row = self.store, self.first + number
+        _, _, items, fork, _ = self._details(number)
         media = [
             MediaItem(name, self._file(row, *file), kind, _size(*size), cost, at, (*map(tuple, runs),), (*margins,))
-            for name, file, kind, size, cost, at, runs, margins in self._details(number)[2]
+            for name, file, kind, size, cost, at, runs, margins in items
         ]
-        return Sample(store.row("tokens", row, np.int32), store.row("flags", row, np.bool_), tuple(media))
+        tokens, targets = store.row("tokens", row, np.int32), store.row("flags", row, np.bool_)
+        return Sample(tokens, targets, tuple(media), (fork[0], fork[1]) if fork else None)
 
     def name_of(self, number: int) -> str:
         return self._details(number)[0]
@@ -99,8 +101,11 @@ class _Records:
         exchange = self._details(number)[1]
         return (exchange[0], exchange[1]) if exchange else None
 
-    def _details(self, number: int) -> tuple[str, list[str] | None, list[list]]:
-        """Returns a sample's name, its first exchange and its media items."""
+    def kept(self, number: int) -> dict[str, object]:
+        return self._details(number)[4] or {}
+
+    def _details(self, number: int) -> tuple[str, list[str] | None, list[list], list[int] | None, dict | None]:
+        """Returns a sample's name, first exchange, media items, fork and kept columns."""
         return self.store.json("details", self.first + number)
 
     def _file(self, row: int, path: str, stored: int | list | None, times: list | None, frames: list) -> MediaFile:
@@ -143,6 +148,9 @@ class _Windows:
 
     def turns(self, number: int) -> None:
         return None
+
+    def kept(self, number: int) -> dict[str, object]:
+        return {}
 
 
 def _size(height: int, width: int, samples: int, frames: int, fps: float, times: list, list_fps: float) -> MediaSize:

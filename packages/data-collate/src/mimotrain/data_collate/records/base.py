@@ -1,4 +1,4 @@
-"""The interface of a record form, and the two things that a record can become."""
+"""The interface of a record form, and the things that a record can become."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -96,6 +96,13 @@ class Conversation:
         return tuple(MARKERS[name] for name, files in self.files.items() if len(files) > asked.count(MARKERS[name]))
 
 
+class Pair(NamedTuple):
+    """Two conversations with the same prompt, in which only the answers that follow it are trained on."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
 @dataclass(frozen=True, slots=True)
 class Document:
     """Text of which every token is a target, with any media in their places."""
@@ -120,7 +127,7 @@ class RecordForm(ABC):
         return [record]
 
     @abstractmethod
-    def parse(self, record: Record) -> Conversation | Document:
+    def parse(self, record: Record) -> Conversation | Pair | Document:
         """Returns what the record holds. Raises DataError with the cause; the caller knows the record's name.
 
         It reads values with `Record.take` and `Record.take_key`. The keys that it leaves are reported as ignored.

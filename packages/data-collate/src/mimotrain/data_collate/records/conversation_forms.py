@@ -88,42 +88,50 @@ class InstructionForm(RecordForm):
         return record.get("prompt") is not None and record.get("completion") is not None
 
     def parse(self, record: Record) -> Conversation:
-        _refuse_doubt(record)
-        prompt, completion = record.take("prompt"), record.take("completion")
-        if _is_turns(prompt):
-            turns = [{**turn, "loss": False} for turn in _turns(prompt)]
-        else:
-            question = as_text(prompt, "its prompt")
-            for key in _CONTEXT_KEYS:
-                if key != record.key_of("prompt") and (context := record.take_key(key)) is not None:
-                    question += "\n\n" + as_text(context, f"its {key!r}")
-            turns = [{"role": "user", "content": question}]
-        answers = _turns(completion) if _is_turns(completion) else [{"role": "assistant", "content": completion}]
-        return conversation_of(record, [*_history(record), *turns, *answers])
+        prompt = prompt_turns(record)
+        _refuse_doubt(record, "completion")
+        return conversation_of(record, [*prompt, *answer_turns(record.take("completion"))])
 
 
-def _refuse_doubt(record: Record) -> None:
-    """Raises DataError unless it is clear what the question and the answer are."""
-    for field in ("prompt", "completion"):
-        keys = [key for key in record.options.keys[field] if key not in _CONTEXT_KEYS and record.first_key(key)]
-        if len({str(record.values[key]) for key in keys}) > 1:
-            raise DataError(
-                f"either {keys[0]!r} or {keys[1]!r} could be its {field}. Choose one in data.columns, as in "
-                f"{{{field}: {keys[0]}}}, or join them with the source's preprocess."
-            )
+def prompt_turns(record: Record) -> list[dict[str, object]]:
+    """Returns the turns of a record's prompt, with its history and context. Answers among them are not trained on."""
+    _refuse_doubt(record, "prompt")
     if key := record.first_key("choices", "options", "passage"):
         raise DataError(f"its question needs its {key!r}. Write them into it with the source's preprocess.")
+    if is_turns(prompt := record.take("prompt")):
+        return [*_history(record), *({**turn, "loss": False} for turn in turns_in(prompt))]
+    question = as_text(prompt, "its prompt")
+    for key in _CONTEXT_KEYS:
+        if key != record.key_of("prompt") and (context := record.take_key(key)) is not None:
+            question += "\n\n" + as_text(context, f"its {key!r}")
+    return [*_history(record), {"role": "user", "content": question}]
 
 
-def _is_turns(value: object) -> bool:
+def answer_turns(value: object) -> list[dict[str, object]]:
+    """Returns the turns of an answer that is given as a text, a turn or a list of turns."""
+    return turns_in(value) if is_turns(value) else [{"role": "assistant", "content": value}]
+
+
+def _refuse_doubt(record: Record, field: str) -> None:
+    """Raises DataError unless it is clear which key holds the field."""
+    keys = [key for key in record.options.keys[field] if key not in _CONTEXT_KEYS and record.first_key(key)]
+    if len({str(record.values[key]) for key in keys}) > 1:
+        raise DataError(
+            f"either {keys[0]!r} or {keys[1]!r} could be its {field}. Choose one in data.columns, as in "
+            f"{{{field}: {keys[0]}}}, or join them with the source's preprocess."
+        )
+
+
+def is_turns(value: object) -> bool:
     # A text that only looks like JSON is still a prompt or an answer.
     parsed = from_json(value)
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
     keys = set(first) if isinstance(first, dict) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"} or (isinstance(value, list) and "role" in keys)
+    is_turn = keys >= {"role", "content"} or keys >= {"from", "value"} or keys >= {"role", "tool_calls"}
+    return is_turn or (isinstance(value, list) and "role" in keys)
 
 
-def _turns(value: object) -> list[dict[str, object]]:
+def turns_in(value: object) -> list[dict[str, object]]:
     parsed = from_json(value)
     single = isinstance(parsed, dict) and isinstance(parsed.get("role") or parsed.get("from"), str)
     turns = message_list([parsed] if single else parsed)

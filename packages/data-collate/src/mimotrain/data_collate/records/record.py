@@ -20,6 +20,8 @@ _DEFAULT_KEYS: dict[str, tuple[str, ...]] = {
     "text": ("caption", "text", "captions"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "input"),
     "completion": ("output", "completion", "response", "answer", "solution"),
+    "chosen": ("chosen", "chosen_messages", "chosen_response"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response"),
     **{name: modality.keys for name, modality in MODALITIES.items()},
 }
 # Those of Hugging Face's image and audio folders, where the extension tells the modality.
@@ -34,6 +36,9 @@ class ParseOptions:
     modalities: Collection[ModalityName]
     """Those that the model has an encoder for."""
     caption_prompt: str
+    pairs: bool = False
+    """Whether every record must be a pair of answers. Otherwise none may be."""
+    keep_columns: Sequence[str] = ()
 
     @cached_property
     def keys(self) -> dict[str, tuple[str, ...]]:

@@ -1,12 +1,14 @@
 """Lists the record forms, and tells which of them a record has."""
 
 from ..modalities.registry import MODALITIES
+from ..readers.base import column_key
 from ..readers.json_records import is_turn
 from ..settings import DataError
 from .base import RecordForm
 from .conversation_forms import CaptionForm, CauldronForm, InstructionForm, MessagesForm
 from .document_forms import DocumentForm, InterleavedForm
 from .media_finder import MediaFinder
+from .pair_form import PairForm
 from .record import FILE_KEYS, ParseOptions, Record
 
 FORMS: tuple[RecordForm, ...] = (
@@ -19,14 +21,14 @@ FORMS: tuple[RecordForm, ...] = (
 )
 """In the order in which they are tried."""
 
-_PREFERENCE_KEYS = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
+_PAIRS = PairForm()
 
 
 def known_columns(options: ParseOptions) -> set[str]:
     """Returns the keys that some form reads."""
     other_keys = (modality.other_keys for modality in MODALITIES.values())
     own_keys = (form.columns for form in FORMS)
-    return {*FILE_KEYS, *_PREFERENCE_KEYS}.union(*options.keys.values(), *other_keys, *own_keys)
+    return {*FILE_KEYS, *map(column_key, options.keep_columns)}.union(*options.keys.values(), *other_keys, *own_keys)
 
 
 def match_form(raw: object, options: ParseOptions, finder: MediaFinder) -> tuple[RecordForm, Record]:
@@ -38,6 +40,13 @@ def match_form(raw: object, options: ParseOptions, finder: MediaFinder) -> tuple
     if not isinstance(raw, dict):
         raise DataError(f"the record is {raw!r:.80}, not a JSON object.")
     record = Record(raw, options, finder)
+    if options.pairs:
+        if not _PAIRS.matches(record):
+            raise DataError(
+                f"it has no rejected answer among its keys, {list(record.values)!r:.200}, but `objective.type: dpo` "
+                "takes only pairs. Give other names in data.columns, as in {chosen: good, rejected: bad}."
+            )
+        return _PAIRS, record
     _refuse_preferences(record)
     for form in FORMS:
         if form.matches(record):
@@ -53,13 +62,14 @@ def match_form(raw: object, options: ParseOptions, finder: MediaFinder) -> tuple
 
 def _refuse_preferences(record: Record) -> None:
     """Raises DataError for a pair of a good and a bad answer, unless it is clear that the good one is to be learnt."""
-    if not (key := record.first_key(*_PREFERENCE_KEYS)) or isinstance(record.values[key], bool):
+    key = record.first_key(*record.options.keys["chosen"], *record.options.keys["rejected"])
+    if not key or isinstance(record.values[key], bool):
         return
     named = {name for field in ("messages", "completion", "text") for name in record.options.keys[field]}
     # Some data sets repeat the chosen conversation as `messages`, for supervised training.
     repeated = record.get("messages") is not None and record.get("messages") == record.values.get("chosen")
-    if not (repeated or named & {"chosen", "chosen_response"}):
+    if not (repeated or named & set(record.options.keys["chosen"])):
         raise DataError(
-            f"it has {key!r}, and so is preference data, which cannot be trained on as it is. To learn the chosen "
-            "answers, give the source a preprocess function that returns each prompt with its chosen answer."
+            f"it has {key!r}, and so is preference data, which needs `objective.type: dpo`. To learn the chosen "
+            "answers alone, give the source a preprocess function that returns each prompt with its chosen answer."
         )

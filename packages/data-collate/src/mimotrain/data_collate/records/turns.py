@@ -181,6 +181,12 @@ def message_list(messages: object) -> list[object]:
     return messages
 
 
+def role_of(message: object) -> str | None:
+    """Returns the role of a message that is not parsed yet, if it has one."""
+    fields = _fields(message, "a turn")
+    return _ROLES.get(str(fields.get("from") or fields.get("role")).strip().lower())
+
+
 def _fields(value: object, what: str) -> dict[str, object]:
     if not isinstance(fields := from_json(value), dict):
         raise DataError(f"{what} is {value!r:.80}, not a JSON object.")

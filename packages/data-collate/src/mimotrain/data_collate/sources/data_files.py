@@ -4,21 +4,23 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from typing import TypeGuard
 
 from ..memory import naming_memory_errors, raise_if_out_of_memory
 from ..modalities.files import file_stamp
 from ..readers.arrow_tables import DatasetReader, saved_folder
 from ..readers.base import Reader, ReadOptions, RecordReader, Records
+from ..readers.json_records import is_turn
 from ..settings import DataError, DataSettings, Source
 from .discovery import find_files
 
 
 class Preprocess:
-    """The user's function from a record to a record, named as FILE.py:FUNCTION or MODULE:FUNCTION.
+    """The user's function from a record to none, one or several, named as FILE.py:FUNCTION or MODULE:FUNCTION.
 
     Its `identity` is JSON that changes with the function's file. A record for which it raises becomes a bad record.
     """
@@ -38,14 +40,29 @@ class Preprocess:
 
     def __call__(self, file: str, records: Records) -> Records:
         for position, record in records:
+            where = position
             try:
                 result = record if isinstance(record, DataError) else self._function(record)
+                if not _is_several(result):
+                    if result is not None:
+                        yield position, result
+                    continue
+                # One at a time, because a generator may change the record that it has just yielded.
+                for number, each in enumerate(result, start=1):
+                    if each is not None:
+                        yield f"{position}, part {number}", each
+                    where = f"{position}, part {number + 1}"
             except Exception as error:
-                with naming_memory_errors(f"{file}, {position}"):
+                with naming_memory_errors(f"{file}, {where}"):
                     raise_if_out_of_memory(error)
-                result = DataError(f"preprocess {self._name} raised {type(error).__name__}: {error}")
-            if result is not None:
-                yield position, result
+                yield where, DataError(f"preprocess {self._name} raised {type(error).__name__}: {error}")
+
+
+def _is_several(result: object) -> TypeGuard[Iterable[object]]:
+    """Tells several records from one. A list of turns is one conversation."""
+    if isinstance(result, list):
+        return not any(map(is_turn, result))
+    return isinstance(result, tuple | Iterator)
 
 
 @dataclass(frozen=True)
