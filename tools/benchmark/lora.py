@@ -6,13 +6,13 @@ import sys
 
 import numpy as np
 
-from .workload import ASSISTANT, EOS, LORA_RANK, USER, Workload, conversation
+from .workload import ASSISTANT, EOS, LORA_RANK, SHORT_TASKS, USER, Workload, conversation
 
 MEAN_LENGTH = 64
 
 
 def write_data(workload: Workload) -> None:
-    """Writes the conversations into the workload's folder. The second tier trains on them too."""
+    """Writes the conversations into the workload's folder."""
     workload, rng, records, rows = workload.of_task("lora"), np.random.default_rng(0), [], []
     for _, length in sorted(workload.text_lengths(MEAN_LENGTH)):
         record, question, answer = conversation(rng, None, max(length, 6))
@@ -21,7 +21,7 @@ def write_data(workload: Workload) -> None:
     folder = workload.folder
     (folder / "lora.json").write_text(json.dumps(records))
     tokens = json.loads((folder / "tokens.json").read_text())
-    (folder / "tokens.json").write_text(json.dumps(tokens | {"lora": rows, "second_tier": rows}))
+    (folder / "tokens.json").write_text(json.dumps(tokens | dict.fromkeys(SHORT_TASKS, rows)))
 
 
 def write_adapters(workload: Workload) -> None:

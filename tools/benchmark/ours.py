@@ -49,6 +49,9 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
         own = {"lora": {"rank": LORA_RANK}} if task == "lora" else {"architecture": "transformers"}
         model = {"language": {"from_pretrained": str(folder / "text"), **own}}
         data = {"train": str(folder / "lora.json"), "seq_length": 2048}
+    elif task in ("dpo", "distill"):
+        model = {"language": {"from_pretrained": str(folder / "text")}}
+        data = {"train": str(folder / ("dpo.json" if task == "dpo" else "lora.json")), "seq_length": 2048}
     else:
         frozen = {"language": {"frozen": task == "projector"}, "encoders": {"image": {"frozen": True}}}
         name, records, length = ("smolvlm", "smolvlm", 4096) if task == "smolvlm" else ("multimodal", "train", 2048)
@@ -57,7 +60,8 @@ def _raced(workload: Workload, task: str) -> dict[str, Any]:
     on_cpu = 512 if task == "smolvlm" else 1024  # Longer rows would take more memory than the rival does.
     batch = {"micro_batch_tokens": 16384 if cuda else on_cpu, "global_batch_size": workload.batch}
     cache = {"feature_cache": str(folder / "features")} if task == "projector" else {}
-    return {"model": model, "data": data, "batch": batch, "performance": cache}
+    objectives = {"dpo": {"type": "dpo"}, "distill": {"type": "distill", "teacher": str(folder / "teacher")}}
+    return {"model": model, "data": data, "batch": batch, "performance": cache, "objective": objectives.get(task, {})}
 
 
 def _dense(workload: Workload) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
+from .distill import Distilled
 from .stronger import TargetsOnly, tower_of, varlen_arguments
-from .timing import Timing
-from .workload import LR, PAD, Workload
+from .timing import StepTimer, Timing
+from .workload import LR, PAD, SHORT_TASKS, Workload
 
 SETTINGS = {
     "default": "a step's samples padded into one batch",
@@ -28,6 +29,7 @@ VARIANTS = {
     "targets": "logits of the targets alone",
     "compiled": "logits of the targets alone, and torch.compile",
     "liger": "logits of the targets alone, and Liger's kernels",
+    "precomputed": "for dpo alone: the reference's log-probabilities computed first, which counts in the time",
 }
 NAMES = {
     **SETTINGS,
@@ -50,6 +52,8 @@ def run(workload: Workload, task: str, name: str) -> Timing:
     """Trains one task with the rival `name`, which is a key of `NAMES`, and returns its timing."""
     transformers.logging.disable_progress_bar()
     variant, _, setting = name.rpartition(":")
+    if variant == "precomputed":
+        raise ValueError(f"{name} is a rival for dpo")
     kind, cuda = "multimodal" if task == "projector" else task, torch.cuda.is_available()
     timing, timed = Timing(workload.warm_up), slice(workload.batch * workload.warm_up, None)
     rows = json.loads((workload.folder / "tokens.json").read_text())[kind]
@@ -58,7 +62,7 @@ def run(workload: Workload, task: str, name: str) -> Timing:
         rows[timed] = sorted(rows[timed], key=lambda row: len(row["tokens"]))
 
     attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
-    base = "text" if task in ("lora", "second_tier") else kind
+    base = "text" if task in SHORT_TASKS else kind
     model = _CLASSES[base].from_pretrained(workload.folder / base, attn_implementation=attention)
     if task == "lora":
         import peft
@@ -72,11 +76,6 @@ def run(workload: Workload, task: str, name: str) -> Timing:
     for parameter in model.parameters():
         if cuda and not parameter.requires_grad:  # It needs no fp32 master, which autocast would convert at every step.
             parameter.data = parameter.data.bfloat16()
-
-    class StepTimer(TrainerCallback):
-        def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-            if "loss" in logs:
-                timing.note(float(logs["loss"]))
 
     parts = {"unpadded": workload.batch, "halves": 2, "quarters": 4}.get(setting, 1)
     size = workload.batch // parts
@@ -101,11 +100,13 @@ def run(workload: Workload, task: str, name: str) -> Timing:
     )
     flatten = setting in ("padding_free", "halves", "quarters")
     collator = _Collator(workload, kind, flatten, stronger=bool(variant))
-    if variant:
+    if task == "distill":
+        model = Distilled(workload, model, variant)
+    elif variant:
         model = TargetsOnly(model, variant, flatten, ragged=kind != "text")
         if cuda and variant != "targets":
             model.cuda().compile_for(collator(list(part)) for part in batched(rows, size))
-    Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[StepTimer()]).train()
+    Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[StepTimer(timing)]).train()
     return timing
 
 

@@ -12,7 +12,7 @@ import torch
 
 from mimotrain.pretrain.planning.hardware import gpu_named
 
-from . import machine, ours, peer
+from . import dpo, machine, ours, peer
 from .timing import Timing, isolated
 from .workload import Workload
 
@@ -28,6 +28,10 @@ def usual_rivals(task: str) -> list[str]:
     shipped = [name for name in peer.SETTINGS if not (cuda and name == "unpadded")]
     if task in ("lora", "second_tier"):
         return shipped
+    if task == "distill":
+        return [*shipped, "targets:halves", "targets:padding_free"]
+    if task == "dpo":
+        return [variant + name for variant in ("", "precomputed:") for name in shipped if name in dpo.SETTINGS]
     shipped.remove("quarters")  # On a CPU, that is one sample too.
     if task == "projector":
         return shipped[1:]
@@ -82,7 +86,7 @@ def _race(
                 timing = isolated(ours.run, workload.threads, workload, task)
             else:
                 try:
-                    timing = isolated(peer.run, workload.threads, workload, task, name)
+                    timing = isolated(dpo.run if task == "dpo" else peer.run, workload.threads, workload, task, name)
                     _check(timing, timings["ours"][-1], name)
                 except Exception as error:
                     traceback.print_exc()
@@ -123,6 +127,8 @@ def _add_figures(result: dict[str, Any], workload: Workload, task: str, timings:
         "smolvlm": {"smolvlm_tuned": shipped, "smolvlm_stronger": stronger},
         "lora": {"lora_default": "default", "lora_tuned": shipped, "lora_stronger": stronger},
         "second_tier": {"second_tier_tuned": shipped, "second_tier_stronger": stronger},
+        "dpo": {"dpo_default": "default", "dpo_tuned": shipped, "dpo_precomputed": stronger},
+        "distill": {"distill_default": "default", "distill_tuned": shipped, "distill_stronger": stronger},
         "text": {"text": shipped, "text_best": best},
     }
     for label, rival in comparisons[task].items():

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
+from transformers import TrainerCallback
 
 
 @dataclass
@@ -43,6 +44,17 @@ class Timing:
     def compilations(self) -> int:
         """How many graphs were compiled inside the timing."""
         return self.graphs[-1] - self.graphs[self.warm_up - 1]
+
+
+class StepTimer(TrainerCallback):
+    """Notes each step of a Trainer."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" in logs:
+            self._timing.note(float(logs["loss"]))
 
 
 def isolated(contestant: Callable[..., Timing], threads: int, *args: Any) -> Timing:

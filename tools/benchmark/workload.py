@@ -16,6 +16,8 @@ from mimotrain.data_collate import sample_ids
 VOCABULARY, EOS, PAD, IMAGE, USER, ASSISTANT, FIRST_WORD = 49_152, 0, 1, 2, 3, 4, 5
 IMAGE_TOKENS, MEAN_TEXT, SIGMA = 196, 150, 0.8
 LR, LORA_RANK = 1e-4, 16
+SHORT_TASKS = ("lora", "second_tier", "distill")
+"""They train the text model on the same short conversations."""
 _SPECIAL = ["<eos>", "<pad>", "<image>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<eos>{% endif %}{% endfor %}"
@@ -66,7 +68,7 @@ class Workload:
 
     def of_task(self, task: str) -> Self:
         """Returns the sizes for one task. Those on short conversations have more of them in a step."""
-        return replace(self, batch=4 * self.batch) if task in ("lora", "second_tier") else self
+        return replace(self, batch=self.batch * (4 if task in SHORT_TASKS else 2 if task == "dpo" else 1))
 
     @property
     def samples(self) -> int:

@@ -1,9 +1,11 @@
 """The built-in recipes' data, written as ordinary files so that it takes the same path as a user's own."""
 
 import gzip
+import itertools
 import json
 import os
 import platform
+import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -40,8 +42,23 @@ def _write_text(folder: Path) -> None:
         (folder / f"{split}.txt").write_text("\n\n".join(part) + "\n", encoding="utf-8")
 
 
+def _write_preferences(folder: Path) -> None:
+    """Prefers the bare right answer to a wrong one, and to a wordy one. No two numbers meet in both parts."""
+    records = []
+    pairs = list(itertools.combinations(range(10, 100), 2))
+    # `random()` alone gives the same numbers in every version of Python.
+    draw = random.Random(0).random
+    for number, pair in enumerate(sorted(pairs, key=lambda _: draw())[:900]):
+        a, b = pair if draw() < 0.5 else reversed(pair)
+        rejected = str(min(a, b)) if number % 3 else f"The larger of the two numbers is {max(a, b)}."
+        records.append({"prompt": f"Which is larger, {a} or {b}?", "chosen": str(max(a, b)), "rejected": rejected})
+    for split, part in (("train", records[:800]), ("valid", records[800:])):
+        (folder / f"{split}.json").write_text(json.dumps(part, indent=1), encoding="utf-8")
+
+
 _DATA_SETS = {
     "digits": ("digits-v1", ".json", _write_digits),
+    "preferences": ("preferences-v1", ".json", _write_preferences),
     "text": (f"text-v1-python{platform.python_version()}", ".txt", _write_text),
 }
 """Each one's folder, suffix and writer. Raise the version when the writer changes: a copy is never rewritten."""
