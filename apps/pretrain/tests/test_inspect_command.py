@@ -62,3 +62,14 @@ def test_a_blend_survives_being_saved(tmp_path):
 def test_a_mistake_in_a_source_is_named(override, cause):
     with pytest.raises(ConfigError, match=cause):
         load_config("digits", [override])
+
+
+def test_a_pair_shows_both_answers_and_its_kept_columns(tmp_path, capsys):
+    records = [{"prompt": "Sky?", "chosen": "Blue.", "rejected": text, "gap": 2} for text in ("Blue.", "Plaid.")]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    overrides = [f"data.train={tmp_path}/a.json", "data.valid=null", "train.eval_interval=null"]
+    overrides += ["objective.type=dpo", "data.keep_columns=[gap]", "data.on_bad_record=skip"]
+    assert inspect.run(argparse.Namespace(config="digits", overrides=overrides, samples=1)) == 0
+    output = capsys.readouterr().out
+    assert "chosen: <|user|>Sky?<|assistant|>⟦Blue.<|eos|>⟧" in output and "answers are equal" in output
+    assert "rejected: <|user|>Sky?<|assistant|>⟦Plaid.<|eos|>⟧" in output and "gap: 2" in output

@@ -105,7 +105,7 @@ class Corpus:
         section, number = self._locate(sample_id)
         return section.turns(number)
 
-    def columns(self, sample_ids: Sequence[int]) -> dict[str, NDArray[np.float32] | list[object]]:
+    def columns(self, sample_ids: Sequence[int]) -> dict[str, NDArray[np.float64] | list[object]]:
         """Returns these samples' values in each of `keep_columns`: an array if the whole corpus has numbers there.
 
         A bad record has 0 in an array, and None in a list.
@@ -114,7 +114,7 @@ class Corpus:
         return {
             name: [row.get(name) for row in rows]
             if name in self._store.manifest["list_columns"]
-            else np.array([as_number(row.get(name, 0)) for row in rows], dtype=np.float32)
+            else np.array([as_number(row.get(name, 0)) for row in rows], dtype=np.float64)
             for name in self.settings.keep_columns
         }
 

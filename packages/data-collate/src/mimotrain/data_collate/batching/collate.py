@@ -47,7 +47,7 @@ class MicroBatch(TypedDict):
     That branch sees the shared inputs and itself, and its positions go on from them. For a bad record, both numbers
     are its segment's end."""
     columns: NotRequired[dict[str, Tensor | list[object]]]
-    """Only under `keep_columns`, a value for each sample: float32 if the data has only numbers, or else a list."""
+    """Only under `keep_columns`, a value for each sample: float64 if the data has only numbers, or else a list."""
 
 
 def collate(

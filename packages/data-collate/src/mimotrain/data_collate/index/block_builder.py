@@ -18,7 +18,7 @@ from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS
 from ..readers.text_stream import too_large
 from ..records.base import Conversation, Document, Pair
-from ..records.kept_columns import other_than_numbers, take_kept
+from ..records.kept_columns import is_number, take_kept
 from ..records.markup import find_markup
 from ..records.media_finder import MediaFinder
 from ..records.record import ParseOptions
@@ -229,7 +229,12 @@ class BlockBuilder:
 
     def _add_sample(self, name: str, sample: Sample, record: _Parsed, exchange: tuple[str, str] | None = None) -> None:
         self._block.add_sample(name, sample, record.media_root, exchange, record.kept)
-        self._notes.list_columns |= other_than_numbers(record.kept, from_cells=record.from_cells)
+        for column, value in record.kept.items():
+            if is_number(value, from_cells=record.from_cells):
+                self._notes.number_columns.add(column)
+            else:
+                self._notes.list_columns.add(column)
+                self._notes.add("no number", name, value, subject=column)
         if not np.count_nonzero(sample.targets):
             self._notes.add("no targets", name)
         for item in sample.media:

@@ -15,6 +15,7 @@ type Kind = Literal[
     "turned boxes",
     "truncated",
     "no rate",
+    "no number",
 ]
 
 _MOST_NOTES = 200
@@ -39,6 +40,8 @@ _MESSAGES: dict[Kind, str] = {
     "{example}. They are taken to be on the upright image, as a viewer shows it.",
     "no rate": "{count:,} list(s) of frames have no rate, and the model is told a guess, such as {example}. Give the "
     "record an 'fps', or set the encoder's video_processor.fps.",
+    "no number": "the kept column {subject} has numbers, but batches get it as a list, because {count:,} sample(s) "
+    "have another value, such as {example}. For a tensor, make those numbers with the source's preprocess.",
     "truncated": "cut {count:,} of {conversations:,} conversations to {seq_length} tokens, such as {example}.",
 }
 _SHORT = reprlib.Repr(maxlevel=2, maxstring=60, maxother=60)
@@ -52,6 +55,8 @@ class Notes:
         self.conversations = self.videos = 0
         self.list_columns: set[str] = set()
         """The kept columns with a value that is no number."""
+        self.number_columns: set[str] = set()
+        """Those with a value that is one."""
 
     def add(self, kind: Kind, name: str, value: object = None, subject: str = "") -> None:
         """Counts the record called `name`. The `subject` of an ignored key is the key."""
@@ -62,6 +67,7 @@ class Notes:
         self.conversations += later.conversations
         self.videos += later.videos
         self.list_columns |= later.list_columns
+        self.number_columns |= later.number_columns
         for (kind, subject), (count, example) in later._notes.items():
             self._count(kind, subject, count, example)
 
@@ -72,7 +78,7 @@ class Notes:
             f"{source}: " + message.format(subject=f"{subject!r:.80}", count=count, example=example, **facts)
             for wanted, message in _MESSAGES.items()
             for (kind, subject), (count, example) in self._notes.items()
-            if kind == wanted
+            if kind == wanted and (kind != "no number" or subject in self.number_columns)
         ]
 
     def _count(self, kind: Kind, subject: str, count: int, example: str) -> None:

@@ -1,7 +1,7 @@
 """Takes the fields that `data.keep_columns` names from a record."""
 
 import json
-from collections.abc import Mapping
+import math
 from decimal import Decimal
 
 import numpy as np
@@ -10,7 +10,7 @@ from ..readers.base import column_key
 from ..settings import DataError
 from .record import Record
 
-_LARGEST = float(np.finfo(np.float32).max)
+_LARGEST_EXACT = 2**53
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -27,31 +27,27 @@ def take_kept(record: Record, *, from_cells: bool) -> dict[str, object]:
             raise DataError(
                 f"its {name!r} is {value!r:.80}, but data.keep_columns takes what JSON can hold."
             ) from error
-        if _is_number(kept[name], from_cells) and not abs(as_number(kept[name])) <= _LARGEST:
-            raise DataError(f"its {name!r}, which data.keep_columns names, is {value!r:.40}: not a finite float32.")
+        if is_number(kept[name], from_cells=from_cells) and not math.isfinite(as_number(kept[name])):
+            raise DataError(f"its {name!r}, which data.keep_columns names, is {value!r:.40}: not a finite number.")
         record.take_key(key)
     return kept
 
 
-def other_than_numbers(kept: Mapping[str, object], *, from_cells: bool) -> set[str]:
-    """Returns the names of the values that are neither numbers nor booleans."""
-    return {name for name, value in kept.items() if not _is_number(value, from_cells)}
+def is_number(value: object, *, from_cells: bool) -> bool:
+    """Tells whether a float64 can stand for a value. It cannot for a long id, whose last digits it would lose."""
+    if isinstance(value, str) and not from_cells:
+        return False
+    try:
+        number = as_number(value)
+    except ValueError:
+        return False
+    return abs(number) < _LARGEST_EXACT or not str(value).removeprefix("-").isdigit()
 
 
 def as_number(value: object) -> float:
     """Returns a number or a boolean, or the text of one, as a float. Raises ValueError for any other value."""
     text = str(value).lower()
     return _TRUTH[text] if text in _TRUTH else float(text)
-
-
-def _is_number(value: object, from_cells: bool) -> bool:
-    if not (from_cells and isinstance(value, str)):
-        return isinstance(value, int | float)
-    try:
-        as_number(value)
-    except ValueError:
-        return False
-    return True
 
 
 def _plain(value: object) -> object:

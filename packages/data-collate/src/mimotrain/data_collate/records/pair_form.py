@@ -21,13 +21,17 @@ class PairForm(RecordForm):
     """
 
     def matches(self, record: Record) -> bool:
-        return not is_empty(rejected := record.get("rejected")) and not isinstance(rejected, bool)
+        if (rejected := record.get("rejected")) == "":  # An empty answer, or an empty cell in a row that is no pair.
+            return _has(record, "chosen")
+        return not is_empty(rejected) and not isinstance(rejected, bool)
 
     def parse(self, record: Record) -> Pair:
         for key, field in _OTHER_MEDIA_KEYS.items():
             if record.take_key(key) not in (None, record.get(field)):
                 raise DataError(f"its prompts differ: it has {key!r}. Both answers must be to the same media.")
         chosen, rejected = _chosen(record), answer_turns(record.take("rejected"))
+        if _is_whole(chosen) and _is_whole(rejected) and _goes_on_from_prompt(record, chosen):
+            chosen, rejected = _prompt(record) + chosen, _prompt(record) + rejected
         if _is_whole(chosen):
             prompt = chosen[: _last_answer(chosen)]
         elif _is_whole(rejected) and not _has(record, "messages") and not _has(record, "prompt"):
@@ -55,7 +59,9 @@ def _chosen(record: Record) -> Messages:
         return messages
     if _has(record, "completion"):
         return answer_turns(record.take("completion"))
-    raise DataError("it has a rejected answer, but no chosen one.")
+    if record.get("chosen") == "":
+        return answer_turns(record.take("chosen"))
+    raise DataError("it has a rejected answer, but no chosen one. Name its key in data.columns, as in {chosen: good}.")
 
 
 def _prompt(record: Record) -> Messages:
@@ -77,6 +83,12 @@ def _prompt(record: Record) -> Messages:
 def _is_whole(messages: Messages) -> bool:
     """Tells a conversation that holds its prompt from an answer, which may call tools."""
     return any(role_of(message) in ("system", "user") for message in messages)
+
+
+def _goes_on_from_prompt(record: Record, messages: Messages) -> bool:
+    """Tells whether turns that hold a question are still not whole: they open with the answer to the `prompt`."""
+    prompt = record.get("prompt")
+    return role_of(messages[0]) == "assistant" and is_turns(prompt) and role_of(turns_in(prompt)[0]) != "assistant"
 
 
 def _last_answer(messages: Messages) -> int:
@@ -109,7 +121,10 @@ def _check(first: Conversation, second: Conversation, length: int) -> None:
     for name, conversation in (("chosen", first), ("rejected", second)):
         roles = [turn.role for turn in conversation.turns[length:]]
         if "user" in roles or "system" in roles or roles[:1] == ["tool"]:
-            raise DataError(f"its prompts differ: the chosen and rejected conversations part at turn {length + 1}.")
+            raise DataError(
+                f"its prompts differ: the chosen and rejected conversations part at turn {length + 1}, but may "
+                "differ only after their last question."
+            )
         if not any(turn.trained for turn in conversation.turns[length:]):
             raise DataError(f"its {name} conversation has no answer to learn from after the prompt.")
     if first.files != second.files:
