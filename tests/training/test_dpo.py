@@ -63,7 +63,7 @@ def text_job(folder, kind):
         "tokenizer": "bytes",
         "model": {"language": {"from_pretrained": "model"}},
         "data": {"train": "pairs.json", "valid": "pairs.json", "seq_length": 64},
-        "batch": {"micro_batch_size": 2, "global_batch_size": 5},
+        "batch": {"micro_batch_tokens": 128, "global_batch_size": 5},
         "train": {"train_iters": 3},
         "optimizer": {"lr": LR, "lr_decay_style": "constant", "weight_decay": 0, "clip_grad": 0, "adam_beta2": 0.999},
     }
