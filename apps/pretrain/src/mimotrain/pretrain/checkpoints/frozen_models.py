@@ -4,11 +4,19 @@ from collections.abc import Iterable
 
 from megatron.core.dist_checkpointing import ShardedTensor
 
+from mimotrain.pretrain.checkpoints.same_objective import check_same_teachers
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.store import Checkpoint
+from mimotrain.pretrain.checkpoints.teacher import load_teacher
 from mimotrain.pretrain.checkpoints.tensors import TensorReader, boxes
 from mimotrain.pretrain.config import ConfigError
-from mimotrain.pretrain.runtime.frozen import FrozenModel, StartingModel, StartingValues, starting_values
+from mimotrain.pretrain.runtime.frozen import (
+    FrozenModel,
+    StartingModel,
+    StartingValues,
+    starting_values,
+    teachers_among,
+)
 from mimotrain.pretrain.runtime.session import Session
 
 _KIND = "start"
@@ -20,11 +28,15 @@ def frozen_models_of(session: Session, start: StartingPoint, *, training: bool) 
     own = start.checkpoint if not start.is_new_stage else None
     sources = session.objective.frozen_models
     models: dict[str | None, FrozenModel] = {}
-    for source in dict.fromkeys(sources.values()):
-        if source is not None:
-            raise NotImplementedError(source)
-        models[source] = _starting_model(session, own, training)
-    return {name: models[source] for name, source in sources.items()}
+    for name, source in sources.items():
+        if source not in models and source is None:
+            models[source] = _starting_model(session, own, training)
+        elif source not in models and source is not None:
+            models[source] = load_teacher(session, start, name, source)
+    named = {name: models[source] for name, source in sources.items()}
+    if own:
+        check_same_teachers(own.manifest, session.config, teachers_among(named), training=training)
+    return named
 
 
 def starting_boxes(models: Iterable[FrozenModel]) -> list[ShardedTensor]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
@@ -16,10 +17,13 @@ from mimotrain.mimo_models import (
     reporting_downloads,
     starting_weights,
 )
+from mimotrain.pgroups import World
 from mimotrain.pretrain.activity import Activity, activity
+from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.buffers import restore_buffers
 from mimotrain.pretrain.checkpoints.frozen import WeightReader
 from mimotrain.pretrain.checkpoints.kept_files import with_sources
+from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.checkpoints.new_tokens import new_tokens
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.checkpoints.state import state_boxes, weight_boxes
@@ -47,6 +51,19 @@ class LoadedModel:
         unread = (box for box in state_boxes(self.modules, optimizer) if _address(box) not in self.storages_read)
         with activity("Loading the optimizer's state") as work:
             self.reader.fill(unread, partial(work.report, "Loading the optimizer's state, MB"))
+
+
+def shared_content_check(world: World) -> store.ContentCheck:
+    """Returns a check in which each rank reads a share of a checkpoint's files. Every rank must then run it."""
+
+    def check_content(manifest: Manifest, folder: Path) -> list[str]:
+        if len(set(world.all_gather(folder.name).values())) > 1:  # A live run has saved between two ranks' looks.
+            raise store.Replaced
+        with activity("Checking the checkpoint's files"):
+            found = world.all_gather(manifest.altered_files(folder, world.rank, world.size) or None)
+        return [name for names in found.values() for name in names]
+
+    return check_content
 
 
 def load_model(

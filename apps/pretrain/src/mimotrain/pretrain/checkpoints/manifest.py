@@ -52,6 +52,13 @@ class Place(BaseModel):
     """A quick hash of its content, which is empty for what was not on the disk. Formats 1 and 2 have none."""
 
 
+class StoredTeacher(BaseModel):
+    """A frozen model from outside the run, whose weights a checkpoint does not hold."""
+
+    origin: str
+    digest: str
+
+
 class Manifest(BaseModel):
     """The content of checkpoint.json: the config, the state of the loop, and each file's checksum."""
 
@@ -80,6 +87,8 @@ class Manifest(BaseModel):
     """Under bitwise numerics, what the result depends on."""
     objective: ObjectiveIdentity | None = None
     """What the run minimises. Formats 1 and 2 do not say."""
+    teachers: dict[str, StoredTeacher] = {}
+    """By their names among the objective's frozen models."""
     temporary: bool = False
     """Whether the next checkpoint replaces this one."""
     new_tokens: tuple[int, ...] = ()

@@ -1,8 +1,12 @@
 """Checks that a resumed run minimises what it was trained to."""
 
+from collections.abc import Mapping
+
 from mimotrain.pretrain.checkpoints.manifest import Manifest
 from mimotrain.pretrain.config import Config, ConfigError
+from mimotrain.pretrain.runtime.frozen import Teacher
 from mimotrain.pretrain.runtime.step_identity import ObjectiveIdentity
+from mimotrain.pretrain.terminal import is_first_rank, warn
 
 
 def resume_objective(manifest: Manifest, config: Config, now: ObjectiveIdentity) -> list[str]:
@@ -27,3 +31,18 @@ def resume_objective(manifest: Manifest, config: Config, now: ObjectiveIdentity)
         "To resume it as it was, pass that step to pretrain(). To go on all the same, set "
         "checkpoint.allow_other_objective=true."
     )
+
+
+def check_same_teachers(manifest: Manifest, config: Config, now: Mapping[str, Teacher], *, training: bool) -> None:
+    """Raises if training would go on with a frozen model that computes something else, unless that is allowed."""
+    for name, teacher in now.items():
+        if (before := manifest.teachers.get(name)) and before.digest != teacher.digest:
+            was = "it has changed since" if before.origin == teacher.origin else f"that was {before.origin}"
+            problem = f"{teacher.origin} is not the {name!r} model that the run was trained with: {was}."
+            if training and not config.checkpoint.allow_other_objective:
+                raise ConfigError(
+                    f"{problem}\nName that model, or for a run that has trained on, its checkpoint of that time. "
+                    "To go on all the same, set checkpoint.allow_other_objective=true."
+                )
+            if is_first_rank():
+                warn(problem)

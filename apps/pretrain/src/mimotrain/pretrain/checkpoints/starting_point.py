@@ -109,6 +109,8 @@ def resumed_changes(checkpoint: store.Checkpoint, config: Config) -> tuple[str, 
         del changes["tokenizer"]
     if _STAGE in paths and _STAGE in places.stored and not exists(places.find(_STAGE)):  # It has moved.
         changes.pop(_STAGE, None)
+    if checkpoint.manifest.teachers and config.objective.teacher:  # It is known by its weights, once they are loaded.
+        changes.pop("objective.teacher", None)
     # `resume_data` compares the samples themselves.
     refused = [line for key, line in changes.items() if _role(key) not in (Role.STEERING, Role.SAMPLES)]
     sources = [source_key(name) for name in config.model.encoders]

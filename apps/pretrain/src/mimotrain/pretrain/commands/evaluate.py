@@ -29,7 +29,7 @@ from mimotrain.pretrain.terminal import is_first_rank, printable
 
 _NEW_TOKENS = 256
 _USED_CODE = (Code.ENCODERS, Code.PROJECTORS, Code.VALID_PREPROCESS)
-_USED_KEYS = r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise"
+_USED_KEYS = r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise|objective\.teacher"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ import os
 from mimotrain import pgroups
 from mimotrain.pretrain.checkpoints.run_config import load_config
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
+from mimotrain.pretrain.checkpoints.teacher_config import objective_teacher
 from mimotrain.pretrain.commands.arguments import add_config, add_nproc, rank_count
 from mimotrain.pretrain.commands.libraries import lasting_objects, loading_libraries
 from mimotrain.pretrain.commands.stored_code import Code, check_config_file
@@ -21,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         config = load_config(args.config, args.overrides, trust_code=args.trust_code)
     check_config_file(args, args.config, config, list(Code))
     StartingPoint.of(config).rank_map(config, rank_count(args))
+    with lasting_objects():
+        objective_teacher(config)
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.

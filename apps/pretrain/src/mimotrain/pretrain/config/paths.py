@@ -14,7 +14,7 @@ from mimotrain.pretrain.config.errors import ConfigError
 _SOURCE = r"data\.(train|valid)(\.\d+)?"
 _DATA = re.compile(rf"data\.media_root|{_SOURCE}(\.(path|media_root|data_files(\.\d+)?))?")
 _DATASET = re.compile(rf"{_SOURCE}\.dataset")
-_MODEL = re.compile(r"tokenizer|model\.(language\.|encoders\.[^.]+\.)?from_pretrained")
+_MODEL = re.compile(r"tokenizer|objective\.teacher|model\.(language\.|encoders\.[^.]+\.)?from_pretrained")
 _CODE = re.compile(rf"{_SOURCE}\.preprocess|model\.encoders\.[^.]+\.(projector\.)?type")
 _FOLDERS = ("output_dir", "checkpoint.pretrained_checkpoint", "data.cache_dir", "performance.feature_cache")
 # Formats that `datasets` knows by name, whether or not a folder has the same one.

@@ -80,7 +80,7 @@ class CheckpointSettings(Section):
     allow_other_data: SteersTraining[bool] = False
     """Resume even if data.train does not give the samples that the run was trained on."""
     allow_other_objective: SteersTraining[bool] = False
-    """Resume without the forward step that the run was trained with."""
+    """Resume without the forward step that the run was trained with, or with another teacher."""
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
@@ -222,6 +222,8 @@ class Config(Section):
             raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
         if self.objective.type == "dpo" and self.parallel.data_parallel == "megatron_fsdp":
             raise ValueError("megatron_fsdp cannot run dpo's reference. Use parallel.data_parallel=torch_fsdp2")
+        if self.objective.type == "distill" and (why := self.model.language.family.whole_because):
+            raise ValueError(f"objective.type distill needs a student of a native family, and not {why}")
         if self.parallel.overlap_param_gather and self.model.language.frozen and not self.parallel.uses_fsdp:
             raise ValueError("parallel.overlap_param_gather does nothing, because language is frozen. Remove it")
         return self

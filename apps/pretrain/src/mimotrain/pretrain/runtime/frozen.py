@@ -41,6 +41,20 @@ class FrozenModel:
         return found
 
 
+@dataclass
+class Teacher(FrozenModel):
+    """A model with weights of its own, from a pretrained model or a run."""
+
+    origin: str
+    """The name or folder, or the run's checkpoint."""
+    digest: str
+    """A hash of what it computes, the same in any layout and precision."""
+
+
+def teachers_among(models: Mapping[str, FrozenModel]) -> dict[str, Teacher]:
+    return {name: model for name, model in models.items() if isinstance(model, Teacher)}
+
+
 @dataclass(frozen=True)
 class StartingValues:
     """What one of a rank's tensors held when the run began."""

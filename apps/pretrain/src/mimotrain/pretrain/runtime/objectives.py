@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.runtime.distill import Distill
 from mimotrain.pretrain.runtime.dpo import DPO
 from mimotrain.pretrain.runtime.objective import ForwardStep, NextToken, Objective, UsersStep, default_forward_step
 
@@ -19,4 +20,6 @@ def objective_of(
         raise TypeError("frozen_models are for a forward step of your own, which reads them from state.frozen")
     if config.objective.type == "dpo":
         return DPO(config.objective)
-    return {"next_token": NextToken}[config.objective.type]()
+    if config.objective.type == "distill":
+        return Distill(config.objective)
+    return NextToken()

@@ -1,5 +1,6 @@
 """Puts the model on the ranks: process groups, this rank's part of each module, and its share of the data."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,6 +51,13 @@ class RankContext:
         self.numerics = numerics_of(config)(config, world.device, self.dtype, self.groups)
         cache = config.performance.feature_cache
         self._feature_cache = cache and self.numerics.cache_folder(cache)
+
+    def for_frozen_model(self, config: Config) -> Self:
+        """Returns the place of another model, which has the same modules on the same process groups."""
+        other = copy.copy(self)
+        other.config, other._feature_cache = config, None
+        other.numerics = numerics_of(config)(config, self.world.device, self.dtype, self.groups)
+        return other
 
     @property
     def kernels(self) -> Kernels:

@@ -3,7 +3,6 @@
 import importlib.util
 from collections import deque
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -16,8 +15,7 @@ from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.buffers import starting_buffers
 from mimotrain.pretrain.checkpoints.frozen_models import frozen_models_of
 from mimotrain.pretrain.checkpoints.kept_files import with_sources
-from mimotrain.pretrain.checkpoints.loading import load_model
-from mimotrain.pretrain.checkpoints.manifest import Manifest
+from mimotrain.pretrain.checkpoints.loading import load_model, shared_content_check
 from mimotrain.pretrain.checkpoints.places import Places
 from mimotrain.pretrain.checkpoints.same_data import check_found, held_out_changes, resume_data, with_trained_variables
 from mimotrain.pretrain.checkpoints.same_objective import resume_objective
@@ -68,13 +66,6 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
         if config.is_bitwise and any(world.all_gather(members[0] != members[1]).values()):
             raise ConfigError("numerics: bitwise needs the expt_tp group passed in to have the ranks of the tp group.")
 
-    def check_content(manifest: Manifest, folder: Path) -> list[str]:
-        if len(set(world.all_gather(folder.name).values())) > 1:  # A live run has saved between two ranks' looks.
-            raise store.Replaced
-        with activity("Checking the checkpoint's files"):
-            found = world.all_gather(manifest.altered_files(folder, world.rank, world.size) or None)
-        return [name for names in found.values() for name in names]
-
     newest = store.newest(config.output_dir)
     if len(seen := set(world.all_gather(str(newest.path) if newest else "none").values())) > 1:
         raise RunError(f"the ranks see different newest checkpoints: {', '.join(sorted(seen))}. Check their storage.")
@@ -83,7 +74,7 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
         config = Places.of(newest).filled_in(config)
         check_found(newest, config, "data.train", "data.valid", "data.media_root")
         config, data_notes = with_trained_variables(config, newest.manifest.config)
-    starting_point = StartingPoint.of(config, check_content)
+    starting_point = StartingPoint.of(config, shared_content_check(world))
     resumed = starting_point.resumed
     objective_notes = resume_objective(resumed, config, objective.identity) if resumed else []
     rank_map = starting_point.rank_map(config, world.size)

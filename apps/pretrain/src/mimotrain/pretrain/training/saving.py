@@ -13,7 +13,7 @@ from mimotrain.pretrain.checkpoints import store
 from mimotrain.pretrain.checkpoints.buffers import buffer_files, gathered_buffers
 from mimotrain.pretrain.checkpoints.frozen_models import starting_boxes
 from mimotrain.pretrain.checkpoints.kept_files import files_to_keep
-from mimotrain.pretrain.checkpoints.manifest import Manifest, Place
+from mimotrain.pretrain.checkpoints.manifest import Manifest, Place, StoredTeacher
 from mimotrain.pretrain.checkpoints.places import places_to_keep
 from mimotrain.pretrain.checkpoints.same_data import RECORD_DIGESTS, VALID_DIGESTS
 from mimotrain.pretrain.checkpoints.state import held_shards, own_boxes
@@ -21,6 +21,7 @@ from mimotrain.pretrain.checkpoints.writer import CheckpointWriter, Staging
 from mimotrain.pretrain.config.paths import anchored
 from mimotrain.pretrain.hooks.lines import is_due
 from mimotrain.pretrain.records import RunError, StepRecord
+from mimotrain.pretrain.runtime.frozen import teachers_among
 from mimotrain.pretrain.together import is_on_every_rank
 from mimotrain.pretrain.training.hook_calls import HookCalls
 from mimotrain.pretrain.training.run import Run
@@ -157,6 +158,10 @@ class Saver:
             files={},
             bitwise_conditions=run.context.numerics.conditions(),
             objective=run.objective.identity,
+            teachers={
+                name: StoredTeacher(origin=teacher.origin, digest=teacher.digest)
+                for name, teacher in teachers_among(run.frozen_models).items()
+            },
             temporary=temporary,
             new_tokens=run.description.new_tokens,
         )

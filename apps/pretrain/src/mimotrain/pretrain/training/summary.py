@@ -13,6 +13,7 @@ from mimotrain.pretrain.config.plan import numerics_warnings
 from mimotrain.pretrain.data.loader import data_warnings
 from mimotrain.pretrain.planning.rows import coming_lengths, few_rows_warnings, rows_in_step
 from mimotrain.pretrain.records import RunInfo
+from mimotrain.pretrain.runtime.frozen import teachers_among
 from mimotrain.pretrain.training.run import Run
 
 
@@ -31,6 +32,7 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {'; '.join(_parameter_counts(run))} parameters",
         f"tier    {tier}",
+        *(f"frozen  {name} from {each.origin}" for name, each in teachers_among(run.frozen_models).items()),
         f"data    {len(run.train_loader.corpus):,} samples{valid}",
         f"rows    {_rows(run)}",
         f"plan    {steps:,} steps, {samples:,} samples, into {run.config.output_dir}",

@@ -46,6 +46,10 @@ class TokenRows:
         tokens = self._tokens.to(self.weight.device)
         return each(lambda logits, x, rows: logits.index_copy(1, tokens, x @ rows.T), logits, hidden, self.weight)
 
+    def write_into(self, table: Tensor) -> None:
+        """Puts these rows in their places in a copy of the whole table."""
+        table.index_copy_(0, self._tokens.to(table.device, non_blocking=True), self.weight)
+
     def by_slice(self, size: int, tiling: Tiling[Any]) -> list[OwnRows]:
         """Returns the rows in each of this rank's slices of `size` tokens. Every rank gets the gradient of all rows."""
         found = []

@@ -20,6 +20,7 @@ from ..description import ModelDescription, layers_by_stage
 from ..layers.attention.context_parallel import own_part
 from ..layers.block import only
 from ..layers.cross_entropy import Targets
+from ..layers.divergence import Teaching
 from ..layers.linear import Embedding
 from ..layers.norms import Norm
 from ..layers.output_layer import OutputLayer
@@ -28,7 +29,7 @@ from ..layers.tiling.tiles import Tiled, each
 from ..layers.token_rows import TokenRows
 from ..parameters.tensors import TensorSpec, TensorSpecs, nested
 from ..settings import LanguageSettings
-from . import generation
+from . import generation, teacher
 from .half_block import HalfBlock, RotationTables, packed_segments
 from .specs import BuildOptions, block_config, tiling_of, transformer_config
 
@@ -85,6 +86,12 @@ class LanguageModel(HybridModel):
         """
         self.targets_only = False
         """Set this to allow only the second of those."""
+        self.teaches = False
+        """Set this for the last stage to return its final hidden states, [this rank's targets, hidden]."""
+        self.teaching: Teaching | None = None
+        """Set this, with `summed_loss`, for the losses to be divergences from a teacher."""
+        self.cross_entropies: Tensor | None = None
+        """After a forward pass with `teaching`: [1, T], what the losses would have been without it."""
         self.input_requires_grad = groups.ep.size() > 1
         """Whether a backward pass runs even if the embedding is frozen and the row has no media. Under ep, this rank
         would otherwise skip exchanges that its peers enter."""
@@ -148,6 +155,8 @@ class LanguageModel(HybridModel):
         if self.config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=tp)
         hidden = each(torch.squeeze, only(None if early else rows, hidden), 1)
+        if self.teaches:
+            return tiling.join(hidden)
         places = only(rows, tiling.cut(own_part(torch.arange(input_ids.size(1), device=table.device), tiling.blocks)))
         return self._output(hidden, input_ids.size(1), labels, tiling.join(places), weights)
 
@@ -170,6 +179,7 @@ class LanguageModel(HybridModel):
 
     generate = generation.generate
     next_token = generation.next_token
+    taught_by = teacher.taught_by
 
     def _embedded(self, input_ids: Tensor, position_ids: Tensor, media: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         hidden = self.embedding(input_ids=input_ids, position_ids=position_ids)
@@ -215,17 +225,21 @@ class LanguageModel(HybridModel):
         if labels is None:
             return in_row(self._logits(hidden))
         targets = Targets(labels[0, places], not self.training, weights)
-        losses, choices = self.output_layer(hidden, self._tied_weight(), targets, self.output_rows)
+        losses, choices = self.output_layer(
+            hidden, self.tied_weight(), targets, self.output_rows, teaching=self.teaching
+        )
         self.first_choices = None if choices is None else in_row(choices)
+        if self.teaching:
+            losses, self.cross_entropies = losses[:, 0], in_row(losses[:, 1].detach())
         return in_row(losses)
 
     def _logits(self, hidden: Tiled) -> Tensor:
-        logits, _ = self.output_layer(hidden, self._tied_weight(), runtime_gather_output=True)
+        logits, _ = self.output_layer(hidden, self.tied_weight(), runtime_gather_output=True)
         if self.output_rows:
             logits = self.output_rows.in_logits(logits, hidden)
         return self.config.tiling.join(logits)[:, : self.real_vocab_size].float()
 
-    def _tied_weight(self) -> Tensor | None:
+    def tied_weight(self) -> Tensor | None:
         return super().shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
 
 
@@ -260,7 +274,7 @@ def _config(
         virtual_pipeline_model_parallel_size=options.chunks if options.chunks > 1 else None,
         context_parallel_size=groups.cp.size(),
         linear_cp_layout="zigzag",
-        expert_model_parallel_size=groups.ep.size(),
+        expert_model_parallel_size=groups.ep.size() if settings.num_experts else 1,  # A teacher may have none.
         sequence_parallel=options.sequence_parallel and isinstance(tiling, RankTiling),  # The other has its own way.
         **_recomputation(settings, groups, options, chunk),
         **block_config(settings.native.blocks, settings.native.activation),
