@@ -55,6 +55,12 @@ def test_one_text_among_numbers_makes_every_batch_s_column_a_list_with_a_warning
     assert "'reward' has numbers" in warning and "line 2: '0.5'" in warning
 
 
+def test_decimal_commas_get_a_warning():
+    Path("data.csv").write_text("prompt;completion;reward\nQ;A;0,5\nQ;B;-1.250,25\n")
+    [warning] = opened("data.csv", "reward").warnings
+    assert "'reward' has numbers" in warning and "line 2: '0,5'" in warning
+
+
 def test_a_kept_label_or_weight_is_for_the_objective_to_read():
     corpus = opened(jsonl({"label": False, "weight": 0.5}), "label", "weight")
     assert {name: each.tolist() for name, each in corpus.columns([0]).items()} == {"label": [0], "weight": [0.5]}

@@ -18,7 +18,7 @@ from ..modalities.media_encoder import ModalityName
 from ..modalities.registry import MARKERS
 from ..readers.text_stream import too_large
 from ..records.base import Conversation, Document, Pair
-from ..records.kept_columns import is_number, take_kept
+from ..records.kept_columns import has_decimal_comma, is_number, take_kept
 from ..records.markup import find_markup
 from ..records.media_finder import MediaFinder
 from ..records.record import ParseOptions
@@ -230,9 +230,10 @@ class BlockBuilder:
     def _add_sample(self, name: str, sample: Sample, record: _Parsed, exchange: tuple[str, str] | None = None) -> None:
         self._block.add_sample(name, sample, record.media_root, exchange, record.kept)
         for column, value in record.kept.items():
-            if is_number(value, from_cells=record.from_cells):
+            is_usable = is_number(value, from_cells=record.from_cells)
+            if is_usable or has_decimal_comma(value):
                 self._notes.number_columns.add(column)
-            else:
+            if not is_usable:
                 self._notes.list_columns.add(column)
                 self._notes.add("no number", name, value, subject=column)
         if not np.count_nonzero(sample.targets):

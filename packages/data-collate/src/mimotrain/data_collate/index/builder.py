@@ -32,7 +32,7 @@ from .synthetic import synthetic_samples
 from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 10
+_VERSION = 11
 _SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
 _SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters", "keep_columns"}
 _RECORDS_PER_BLOCK = 1024

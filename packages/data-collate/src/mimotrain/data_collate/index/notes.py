@@ -56,7 +56,7 @@ class Notes:
         self.list_columns: set[str] = set()
         """The kept columns with a value that is no number."""
         self.number_columns: set[str] = set()
-        """Those with a value that is one."""
+        """Those with a value that is one, or is meant as one."""
 
     def add(self, kind: Kind, name: str, value: object = None, subject: str = "") -> None:
         """Counts the record called `name`. The `subject` of an ignored key is the key."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..settings import DataError
 from .record import Record
 
 _LARGEST_EXACT = 2**53
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -42,6 +44,11 @@ def is_number(value: object, *, from_cells: bool) -> bool:
     except ValueError:
         return False
     return abs(number) < _LARGEST_EXACT or not str(value).removeprefix("-").isdigit()
+
+
+def has_decimal_comma(value: object) -> bool:
+    """Tells a text such as `0,5` or `1,250`. It is meant as a number, but does not say as which."""
+    return isinstance(value, str) and bool(_DECIMAL_COMMA.fullmatch(value))
 
 
 def as_number(value: object) -> float:
