@@ -129,12 +129,14 @@ def test_answers_that_start_alike_or_are_empty_keep_all_their_targets(chosen, re
 
 
 def test_a_prompt_whose_last_token_merges_with_one_answer():
-    vocabulary = {token: number for number, token in enumerate(["<eos>", " B", ": ", *map(chr, range(10, 127))])}
+    merges = [(" ", "B"), (":", " "), ("t", ": "), ("n", "t")]  # They give `nt|:| B`, but `n|t: |P`.
+    tokens = ["<eos>", *map("".join, merges), *map(chr, range(10, 127))]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
         "{{ 'assistant: ' if add_generation_prompt }}"
     )
-    backend = Tokenizer(models.BPE(vocabulary, [(" ", "B"), (":", " ")]))
+    backend = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", chat_template=template)
     for chosen, rejected in [("Blue.", "Plaid."), ("Plaid.", "Blue.")]:
         sample = opened(pair("Sky?", chosen, rejected), tokenizer=tokenizer, encoders={}).sample(0)
