@@ -16,6 +16,8 @@ from mimotrain.schedules import ParallelModule, Reduction, Stage, StepNumerics, 
 
 type FrozenPass = Callable[[MicroBatch, Stage], object]
 """Runs one pipeline stage on a micro-batch."""
+type Seed = Callable[[str], None]
+"""Seeds a module's generators. Under sequence parallelism, megatron-core needs them even without dropout."""
 
 
 @dataclass
@@ -25,7 +27,9 @@ class FrozenModel:
     modules: Mapping[str, ParallelModule]
     runner: StepRunner
 
-    def outputs(self, run: FrozenPass, data: StepData, numerics: StepNumerics, device: torch.device) -> dict[int, Any]:
+    def outputs(
+        self, run: FrozenPass, data: StepData, numerics: StepNumerics, seed: Seed, device: torch.device
+    ) -> dict[int, Any]:
         """Returns, on the last stage, what `run` gives for each micro-batch, by the micro-batch's `id`."""
         found: dict[int, Any] = {}
 
@@ -37,7 +41,8 @@ class FrozenModel:
             return run(batch := next(batches), model), partial(keep, batch)
 
         # Nothing reads the totals, so their reduction never runs.
-        self.runner.launch(step, data.micro_batches, data.rounds, Reduction(device), training=False, numerics=numerics)
+        totals = Reduction(device)
+        self.runner.launch(step, data.micro_batches, data.rounds, totals, training=False, seed=seed, numerics=numerics)
         return found
 
 
@@ -78,13 +83,15 @@ class StartingModel(FrozenModel):
     replaying: Sequence[Any]
     """The frozen encoders, whose features of this pass serve the trained model's too."""
 
-    def outputs(self, run: FrozenPass, data: StepData, numerics: StepNumerics, device: torch.device) -> dict[int, Any]:
+    def outputs(
+        self, run: FrozenPass, data: StepData, numerics: StepNumerics, seed: Seed, device: torch.device
+    ) -> dict[int, Any]:
         with contextlib.ExitStack() as stack:
             self._swap()
             stack.callback(self._swap)
             for encoder in self.replaying:
                 stack.enter_context(encoder.recording())
-            return super().outputs(run, data, numerics, device)
+            return super().outputs(run, data, numerics, seed, device)
 
     @torch.no_grad()
     def _swap(self) -> None:

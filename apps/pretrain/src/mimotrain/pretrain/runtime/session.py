@@ -50,8 +50,9 @@ class Session:
         has_names = any(source.name for source, _ in corpus.sources)
         self.balancing.begin_passes()
         self.objective.begin_step(data, corpus, training)
+        seed, step_numerics = partial(numerics.seed_module, consumed), numerics.for_step(data, consumed)
         frozen = {
-            name: model.outputs(self.objective.frozen_pass, data, numerics.for_step(data, consumed), self.world.device)
+            name: model.outputs(self.objective.frozen_pass, data, step_numerics, seed, self.world.device)
             for name, model in self.frozen_models.items()
         }
 
@@ -72,8 +73,8 @@ class Session:
             data.rounds,
             reduction,
             training=training,
-            seed=partial(numerics.seed_module, consumed),
-            numerics=numerics.for_step(data, consumed),
+            seed=seed,
+            numerics=step_numerics,
             reports=self.balancing.notes.losses,
         )
 
