@@ -29,7 +29,7 @@ VARIANTS = {
     "targets": "logits of the targets alone",
     "compiled": "logits of the targets alone, and torch.compile",
     "liger": "logits of the targets alone, and Liger's kernels",
-    "precomputed": "for dpo alone: the reference's log-probabilities computed first, which counts in the time",
+    "precomputed": "the reference's log-probabilities computed first, and timed too",
 }
 NAMES = {
     **SETTINGS,

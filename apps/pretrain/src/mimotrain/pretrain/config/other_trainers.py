@@ -82,7 +82,8 @@ _NOT_IMPLEMENTED = {
         cpu_offloading optimizer_cpu_offload deepspeed zero_stage""",
     "has no moving average of the weights": "ema ema_decay use_ema",
     "has no early stopping. A hook can raise to end a run, which saves first": "early_stopping patience",
-    "has no preference or reinforcement training": "dpo dpo_beta ref_model reward_model rlhf_type",
+    "has no reinforcement learning. objective.type=dpo learns from pairs": "reward_model",
+    "takes the starting model as DPO's reference": "ref_model",
     "has no such loss. A forward step of your own can compute it": "label_smoothing label_smoothing_factor z_loss",
     "has plain LoRA alone, on the language model": """lora.dropout lora_dropout use_dora use_rslora lora.bias
         modules_to_save""",
@@ -91,6 +92,11 @@ _NOT_IMPLEMENTED = {
 _OUR_KEYS = {
     "model.language.from_pretrained, or model.from_pretrained for a whole multimodal model": """model_name_or_path
         pretrained_model_name_or_path model_name model_path base_model""",
+    "objective.type": "dpo rlhf_type",
+    "objective.beta": "dpo_beta pref_beta",
+    "objective.loss": "loss_type pref_loss",
+    "objective.sft_weight": "rpo_alpha pref_ftx",
+    "objective.teacher": "teacher_model teacher_model_name_or_path",
     "train.log_interval": "logging_steps",
     "train.eval_interval": "eval_steps",
     "data.num_workers": "dataloader_num_workers",

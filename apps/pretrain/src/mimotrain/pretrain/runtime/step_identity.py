@@ -29,7 +29,7 @@ class ObjectiveIdentity(BaseModel, frozen=True):
     @classmethod
     def of_step(cls, step: object) -> Self:
         named = _named_part(step)
-        content = _Content(package=named.__module__.partition(".")[0])
+        content = _Content(package=str(named.__module__).partition(".")[0])  # Code from `exec` may have no module.
         content.add(step)
         # By its file, because a script is __main__ when it is run, and has another name when it is imported.
         file = getattr(sys.modules.get(named.__module__), "__file__", None)
