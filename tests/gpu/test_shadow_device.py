@@ -1,13 +1,14 @@
 """On a stand-in for a GPU, no operation mixes host and device tensors, and a step waits as often as is listed."""
 
 import inspect
+import json
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from decoders import store_decoder
-from harness import configured, long, make_job, parallel
+from harness import configured, long, make_job, parallel, train
 from shadow_device import DEVICE, ShadowDevice
 from whole_models import ragged_job, store_qwen, store_smolvlm
 
@@ -89,13 +90,37 @@ def listed(findings):
     return "".join(f"\n{count} x {finding}" for finding, count in findings.items())
 
 
-@pytest.mark.parametrize(("model", "nproc", "layout", "allowed"), CASES)
-def test_a_step_keeps_to_the_device(job, model, nproc, layout, allowed):
-    config = configured(job, f"{SMALL} {MODELS[model]} {parallel(layout)}")
+def assert_keeps_to_the_device(config, nproc, allowed):
     mixes, steps = zip(*run_ranks(train_on_shadow_device, nproc, config), strict=True)
     assert not any(mixes), f"host and device tensors mix:{listed(sum(mixes, Counter()))}"
     worst = max((step for rank in steps for step in rank), key=Counter.total)
     assert worst.total() == allowed, f"a step has these host synchronisations:{listed(worst)}"
+
+
+@pytest.mark.parametrize(("model", "nproc", "layout", "allowed"), CASES)
+def test_a_step_keeps_to_the_device(job, model, nproc, layout, allowed):
+    assert_keeps_to_the_device(configured(job, f"{SMALL} {MODELS[model]} {parallel(layout)}"), nproc, allowed)
+
+
+@pytest.mark.parametrize(
+    ("objective", "nproc", "layout", "allowed"),
+    [
+        ("dpo", 1, "", 2),
+        ("distill", 1, "", 2),
+        long("dpo", 2, "cp=2", 2),
+        long("distill", 2, "tp=2 sp", 2),
+    ],
+)
+def test_an_objective_with_a_frozen_model_keeps_to_the_device(tmp_path, objective, nproc, layout, allowed):
+    job, options = make_job(tmp_path), f"{SMALL} precision=bf16 data.valid=null"
+    if objective == "dpo":
+        pair = {"prompt": "<image>Which?", "chosen": "This one.", "rejected": "That.", "image": "train-1-0.png"}
+        (tmp_path / "train.json").write_text(json.dumps([pair] * 4))
+    else:  # Its table must be copied into line with the student's.
+        train(job, f"{options} model.language.vocab_size=900 model.language.lora.rank=2", output="teacher")
+        options += f" objective.teacher={tmp_path}/teacher"
+    config = configured(job, f"{options} objective.type={objective} objective.sft_weight=0.5 {parallel(layout)}")
+    assert_keeps_to_the_device(config, nproc, allowed)
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", long("qwen2_5_vl"), long("qwen3_5")])

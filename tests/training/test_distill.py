@@ -37,6 +37,7 @@ def text_job(folder, teacher="llama", **student):
     turns = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in texts]
     (folder / "chats.json").write_text(json.dumps([{"messages": each} for each in turns]))
     config = {
+        "output_dir": "run",
         "precision": "fp32",
         "tokenizer": "bytes",
         "model": {"language": {"from_pretrained": "student"}},
@@ -131,7 +132,7 @@ def taught(job, teacher=""):
         long(4, "pp=2; image separate pp=2", "", "model.language.lora.rank=2"),
         long(3, "ep=2; audio separate", EXPERTS, ""),
         long(2, "ep=2; image colocated tp=2", EXPERTS, "model.language.num_experts=2"),
-        long(2, "cp=2", "", "model.language.architecture=qwen3_5 model.language.linear_attention_freq=2"),
+        long(2, "cp=2", "", "model.language.architecture=qwen3_5 model.language.kv_channels=16"),
     ],
 )
 def test_the_promise_holds(job, nproc, layout, student, teacher):
@@ -260,3 +261,68 @@ def test_what_cannot_work_is_refused_before_any_rank_starts(tmp_path, teacher, o
 def test_a_teacher_that_does_not_fit_is_refused_with_the_cause(job, teacher, layout, message):
     with pytest.raises(ConfigError, match=message):
         train(job, f"{taught(job, teacher)} {parallel(layout)}", 2 if layout else 1)
+
+
+PROJECTOR = """
+import pathlib, torch
+pathlib.Path(__file__).with_suffix(".ran").touch()
+
+class Projector(torch.nn.Linear):
+    def __init__(self, *sizes, **named):
+        super().__init__(*sizes, *named.values())
+"""
+
+
+@pytest.mark.long
+def test_a_teacher_s_code_is_run_only_as_the_student_s_own(job, tmp_path):
+    for name in ("theirs", "ours"):
+        (tmp_path / f"{name}.py").write_text(PROJECTOR)
+    own_class = f"model.encoders.image.projector.type={tmp_path}/{{}}.py:Projector"
+    train(job, f"train.train_iters=1 seed=1 {own_class.format('theirs')}", output=tmp_path / "teacher")
+    assert call("export", tmp_path / "teacher", tmp_path / "export", "--trust-code")[0] == 0
+    (tmp_path / "theirs.py").write_text("raise SystemExit('it was run')")
+    for ran in list(tmp_path.rglob("*.ran")):
+        ran.unlink()
+    for teacher in ("teacher", "export"):
+        options = f"train.train_iters=1 objective.type=distill objective.teacher={tmp_path / teacher}"
+        with pytest.raises(ConfigError, match=r"code that is not run unasked: model\.encoders\.image\.projector"):
+            train(job, options)
+        assert train(job, f"{options} {own_class.format('ours')}").steps[0].loss > 0
+    assert [path.name for path in tmp_path.rglob("*.ran")] == ["ours.ran"]
+
+
+def estimate(job, overrides=""):
+    code, output = call("plan", job, "--json", *overrides.split())
+    assert code == 0, output
+    return json.loads(output)["estimate"]
+
+
+def test_a_plan_counts_the_teacher_s_weights_and_no_state_for_them(tmp_path):
+    job = text_job(tmp_path, vocab_size=512)
+    stored(teacher := causal("llama", **WIDE, vocab_size=512), tmp_path / "teacher")
+    alone, taught = estimate(job, "objective=null"), estimate(job)
+    more = {part: size - alone["bytes_per_rank"][part] for part, size in taught["bytes_per_rank"].items()}
+    assert (more["parameters"], more["gradients"], more["optimizer"]) == (4 * teacher.num_parameters(), 0, 0)
+    assert more["activations"] >= 5 * 64 * 48 * 4  # Its hidden states of a whole step.
+    assert taught["step_s"] > 1.5 * alone["step_s"]
+
+
+@pytest.mark.parametrize("more", ["", "model.language.lora.rank=2"])
+def test_a_plan_counts_dpo_s_reference_and_both_answers(tmp_path, more):
+    job, plain = text_job(tmp_path), f"objective=null {more}"
+    pairs, doubled = estimate(job, f"{plain} objective.type=dpo"), estimate(job, f"{plain} data.seq_length=128")
+    memory = doubled["bytes_per_rank"]
+    assert pairs["bytes_per_rank"] == memory | {"parameters": memory["parameters"] + memory["gradients"]}
+    assert 1.25 < pairs["step_s"] / doubled["step_s"] < 1.6
+
+
+def test_suggested_layouts_divide_the_teacher_too(tmp_path):
+    job, arguments = text_job(tmp_path), ["--suggest", "--json", "--nproc=2", "--sample-tokens=64"]
+    stored(causal("llama", num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1), tmp_path / "teacher")
+
+    def splits(*overrides):
+        found = json.loads(call("plan", job, *overrides, *arguments)[1])["suggestions"]
+        return {(each["layout"]["tp"], each["layout"]["pp"]) for each in found}
+
+    assert splits("objective=null") == {(1, 1), (2, 1), (1, 2)}
+    assert splits() == {(1, 1)}

@@ -43,10 +43,8 @@ def naming(key: str, source: str) -> Iterator[None]:
         raise ConfigError(f"{key} {source} cannot be used: {error}") from None
 
 
-def objective_teacher(student: Config, *, any_layout: bool = False) -> TeacherConfig | None:
-    """Returns the config's own teacher, if it has one. Raises unless it fits the layout, or `any_layout` will do."""
-    if not (source := student.objective.teacher):
-        return None
+def objective_teacher(student: Config, source: str, *, any_layout: bool = False) -> TeacherConfig:
+    """Returns the teacher that the config names. Raises unless it fits the layout, or `any_layout` will do."""
     with naming(TEACHER, source):
         teacher = teacher_config(student, source, teaches=True)
         if not any_layout:
@@ -130,7 +128,7 @@ def _unasked(what: str) -> ConfigError:
 
 
 def _without_training(parallel: ParallelSettings, has_experts: bool) -> ParallelSettings:
-    """Under either FSDP, the weights are split by torch's, which keeps the output layer gathered. It allows no ep."""
+    """Under either FSDP, the weights are split by torch's, from which the output layer can be had. It allows no ep."""
     is_sharded = parallel.uses_fsdp and not (has_experts and parallel.language.ep > 1)
     return parallel.model_copy(
         update={

@@ -6,22 +6,24 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mimotrain.batchsize import BatchSchedule
 from mimotrain.data_collate import BYTE_TOKENIZER_SIZE, DataError
-from mimotrain.mimo_models import ModelDescription, ModelError
+from mimotrain.mimo_models import ModelDescription, ModelError, is_at_hand
 from mimotrain.pretrain.checkpoints.run_config import load_config, with_stored_files
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
+from mimotrain.pretrain.checkpoints.teacher_config import objective_teacher
 from mimotrain.pretrain.commands.arguments import add_config, at_most, positive
 from mimotrain.pretrain.commands.stored_code import Code, check_config_file
 from mimotrain.pretrain.config import Config, ConfigError, Horizon
 from mimotrain.pretrain.config.limits import MOST_RANKS
 from mimotrain.pretrain.config.plan import numerics_warnings
 from mimotrain.pretrain.planning.hardware import GPUS, Gpu
-from mimotrain.pretrain.planning.job import Job, Layout, Samples
+from mimotrain.pretrain.planning.job import Job, Layout, Samples, longest_sample
 from mimotrain.pretrain.planning.rows import few_rows_warnings
 from mimotrain.pretrain.planning.search import Estimate, suggest
 from mimotrain.pretrain.terminal import printable
@@ -122,10 +124,9 @@ def _needs_data(config: Config, args: argparse.Namespace) -> bool:
 
 def _read_data(config: Config, args: argparse.Namespace, tokenizer: LoadTokenizer) -> tuple[int | None, Samples]:
     """Opens the data if that is asked for or needed. Returns its size, and the mean sample after the flags."""
-    if (args.sample_tokens or 0) > config.data.seq_length:
-        raise ConfigError(
-            f"--sample-tokens {args.sample_tokens} is more than data.seq_length, {config.data.seq_length}."
-        )
+    if (args.sample_tokens or 0) > (most := longest_sample(config)):
+        limit = "data.seq_length" if most == config.data.seq_length else "a pair can have"
+        raise ConfigError(f"--sample-tokens {args.sample_tokens} is more than {limit}, {most}.")
     if args.media_per_sample and not config.model.encoders:
         raise ConfigError("--media-per-sample does nothing, because the model has no encoder.")
     size, samples = None, Samples.assumed(config)
@@ -172,7 +173,28 @@ def _job(config: Config, args: argparse.Namespace, samples: Samples, size: int |
     schedule = BatchSchedule(unrounded, seq_length=config.data.seq_length, data_parallel_size=1)
     steps = Horizon.of(config, schedule, size).train_iters
     batch = max(phase.global_batch_size for phase in schedule.phases if phase.step <= steps)
-    return Job(config, description, gpu, args.nproc, args.ranks_per_node or 8, batch, samples)
+    return Job(
+        config,
+        description,
+        gpu,
+        args.nproc,
+        args.ranks_per_node or 8,
+        batch,
+        samples,
+        _teacher(description, config, args),
+    )
+
+
+def _teacher(student: ModelDescription, config: Config, args: argparse.Namespace) -> ModelDescription | None:
+    """Describes the config's teacher. One on the hub is not fetched, unless the data is to be read too."""
+    if not (source := config.objective.teacher):
+        return None
+    if not (args.suggest or args.read_data or is_at_hand(os.path.expanduser(source))):
+        warning = f"warning: the figures leave out the teacher, {source}, whose config --read-data would fetch."
+        print(printable(warning), file=sys.stderr)
+        return None
+    model = objective_teacher(config, source, any_layout=args.suggest).config.model
+    return ModelDescription(model, model.language.vocab_size or student.vocab_size, student.seq_length)
 
 
 def _flag(name: str) -> str:

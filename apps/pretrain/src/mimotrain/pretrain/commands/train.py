@@ -22,8 +22,9 @@ def run(args: argparse.Namespace) -> int:
         config = load_config(args.config, args.overrides, trust_code=args.trust_code)
     check_config_file(args, args.config, config, list(Code))
     StartingPoint.of(config).rank_map(config, rank_count(args))
-    with lasting_objects():
-        objective_teacher(config)
+    if config.objective.teacher:
+        with lasting_objects():
+            objective_teacher(config, config.objective.teacher)
 
     if all(module.hidden_size <= 128 for module in (config.model.language, *config.model.encoders.values())):
         # More threads gain nothing on matrices this small, and on a busy machine they wait for each other.

@@ -56,9 +56,19 @@ def _write_preferences(folder: Path) -> None:
         (folder / f"{split}.json").write_text(json.dumps(part, indent=1), encoding="utf-8")
 
 
+def _write_sums(folder: Path) -> None:
+    """Asks for sums, and answers in a sentence. No two numbers meet in both parts."""
+    draw = random.Random(0).random
+    pairs = sorted(itertools.combinations(range(2, 50), 2), key=lambda _: draw())[:520]
+    records = [{"prompt": f"What is {b} plus {a}?", "completion": f"{b} plus {a} is {a + b}."} for a, b in pairs]
+    for split, part in (("train", records[:500]), ("valid", records[500:])):
+        (folder / f"{split}.json").write_text(json.dumps(part, indent=1), encoding="utf-8")
+
+
 _DATA_SETS = {
     "digits": ("digits-v1", ".json", _write_digits),
     "preferences": ("preferences-v1", ".json", _write_preferences),
+    "sums": ("sums-v1", ".json", _write_sums),
     "text": (f"text-v1-python{platform.python_version()}", ".txt", _write_text),
 }
 """Each one's folder, suffix and writer. Raise the version when the writer changes: a copy is never rewritten."""

@@ -10,6 +10,7 @@ from mimotrain.mimo_models import Flops, ModelDescription, training_flops
 from mimotrain.pgroups import RankMap
 from mimotrain.pretrain.config import Config
 from mimotrain.pretrain.config.numerics import VirtualLayout
+from mimotrain.pretrain.config.objective import ObjectiveSettings
 from mimotrain.pretrain.planning.hardware import Gpu
 from mimotrain.pretrain.planning.rows import coming_lengths, rows_in_step
 
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 _PACKED_SAMPLES = 4096
 """How many of a run's first samples are packed to count its rows."""
+
+
+def longest_sample(config: Config) -> int:
+    """Returns the most tokens that a sample can have. `data.seq_length` bounds only one answer of a pair."""
+    return config.data.seq_length * (2 if config.objective.type == "dpo" else 1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Samples:
 
     @classmethod
     def assumed(cls, config: Config, origin: str = "data.seq_length, and one item for each encoder") -> Self:
-        length = config.data.seq_length
+        length = longest_sample(config)
         return cls(length, length, 1.0, dict.fromkeys(config.model.encoders, 1.0), origin)
 
     @classmethod
@@ -81,6 +87,26 @@ class Job:
     ranks_per_node: int
     global_batch_size: int
     samples: Samples
+    teacher: ModelDescription | None = None
+
+    @cached_property
+    def frozen(self) -> Self | None:
+        """The work of a model that goes forward over each step first: the teacher, or DPO's reference."""
+        if not (self.teacher or self.config.objective.type == "dpo"):
+            return None
+        description = self.teacher or self.description
+        model = description.settings
+        encoders = {
+            name: each.model_copy(
+                update={"frozen": True, "projector": each.projector.model_copy(update={"frozen": True})}
+            )
+            for name, each in model.encoders.items()
+        }
+        language = model.language.model_copy(update={"frozen": True, "lora": None})
+        model = model.model_copy(update={"language": language, "encoders": encoders})
+        bitwise = self.config.bitwise.model_copy(update={"max_cp": self.config.virtual_layout.max_cp})
+        config = self.config.model_copy(update={"model": model, "bitwise": bitwise, "objective": ObjectiveSettings()})
+        return replace(self, config=config, description=replace(description, settings=model), teacher=None)
 
     @cached_property
     def flops(self) -> Flops:
@@ -161,6 +187,12 @@ class Layout:
     @property
     def uses_fsdp(self) -> bool:
         return "fsdp" in self.data_parallel
+
+    def for_frozen(self, frozen: Job) -> Self:
+        """Returns the layout as a frozen model takes it. One without experts ignores ep."""
+        ep = self.ep if frozen.config.model.language.num_experts else 1
+        wrapper = self.data_parallel if ep == 1 else "ddp"
+        return replace(self, ep=ep, recompute=False, recompute_layers=None, data_parallel=wrapper)
 
     def splits(self) -> dict[str, int]:
         """Returns the sizes of the language model's axes that are above 1, other than dp."""

@@ -8,16 +8,21 @@ from mimotrain.pretrain.planning.job import Job, Layout
 
 def fullest_rank(job: Job, layout: Layout) -> Memory:
     """Returns the bytes that the layout's fullest rank needs, for all the modules that are placed on it."""
-    by_stage = {stage: [_language(job, layout, stage)] for stage in _stages(job, layout)}
+    by_stage = {stage: [_with_teacher(job, layout, stage)] for stage in _stages(job, layout)}
     separate = []
     for name in job.config.model.encoders:
         memory, placement = _encoder(job, layout, name), layout.encoder(name).placement
+        if job.teacher and job.frozen:
+            theirs = _encoder(job.frozen, layout.for_frozen(job.frozen), name)
+            memory = memory._replace(parameters=memory.parameters + theirs.parameters)
         if placement == "separate":
             separate.append(memory)
         for stage, parts in by_stage.items():
             if placement == "colocated" or (placement == "shared" and stage == 0):
                 parts.append(memory)
     ranks = [*separate, *(Memory(*map(sum, zip(*parts, strict=True))) for parts in by_stage.values())]
+    if job.config.objective.type == "dpo":  # The reference is a copy of what trains, whose gradients are in fp32.
+        ranks = [each._replace(parameters=each.parameters + each.gradients / 4 * job.value_bytes) for each in ranks]
     if job.config.is_bitwise:  # The sums are in fp64, and the optimizer gets its share of them in fp32.
         ranks = [
             each._replace(gradients=2 * each.gradients + each.optimizer / (2 if job.value_bytes == 4 else 3))
@@ -36,6 +41,23 @@ def _stages(job: Job, layout: Layout) -> set[int]:
     if job.config.model.language.moe_layer_freq != 1:  # The first stages may have nothing but dense blocks.
         stages.add(max(range(layout.pp), key=parameters))
     return stages
+
+
+def _with_teacher(job: Job, layout: Layout, stage: int) -> Memory:
+    """Returns a stage's memory for the language model, and for that of any teacher."""
+    own = _language(job, layout, stage)
+    if not (job.teacher and job.frozen):
+        return own
+    # A forward pass holds one layer's activations, as recomputation does. It ends before the student's passes begin.
+    theirs = _language(job.frozen, replace(layout.for_frozen(job.frozen), recompute=True), stage)
+    parameters, activations = own.parameters + theirs.parameters, max(own.activations, theirs.activations)
+    if stage == layout.pp - 1:
+        row = job.teacher.settings.language.hidden_size * job.value_bytes
+        targets = layout.micro_batches(job) * layout.row_samples(job) * job.samples.tokens * job.samples.target_share
+        activations += targets / layout.cp * row  # Its hidden states are kept for the whole step.
+        if layout.tp > 1 and job.teacher.vocab_size > job.description.vocab_size:  # Its rows are copied into line.
+            parameters += job.description.vocab_size / layout.tp * row
+    return own._replace(parameters=parameters, activations=activations)
 
 
 def _language(job: Job, layout: Layout, stage: int) -> Memory:

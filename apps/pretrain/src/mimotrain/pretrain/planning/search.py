@@ -11,6 +11,7 @@ from mimotrain.batchsize import BatchSizeError
 from mimotrain.mimo_models import Memory
 from mimotrain.pgroups import LayoutError, ModuleShape, ParallelSettings
 from mimotrain.pretrain.config import ConfigError, Plan, module_shapes, overridden
+from mimotrain.pretrain.config.teacher import teacher_problems
 from mimotrain.pretrain.planning.job import EncoderChoice, Job, Layout
 from mimotrain.pretrain.planning.memory import fullest_rank
 from mimotrain.pretrain.planning.speed import speed
@@ -146,7 +147,8 @@ def _layouts(job: Job) -> Iterator[Layout]:
         cps = [cp for cp in range(1, job.virtual.max_cp + 1) if job.virtual.max_cp % cp == 0]
     least_row = math.ceil(job.samples.longest / _ROW_STEP) * _ROW_STEP  # A shorter one would save no memory.
     most_spare = max(job.ranks // 2, len(shapes)) if shapes else 0
-    pps, fsdp = ([1], "torch_fsdp2") if language.whole else (range(1, language.layers + 1), "megatron_fsdp")
+    pps = [1] if language.whole else range(1, language.layers + 1)
+    fsdp = "torch_fsdp2" if language.whole or job.config.objective.type == "dpo" else "megatron_fsdp"
     for tp, cp, pp, dp in itertools.product(tps, cps, pps, replicas):
         spare = job.ranks - tp * cp * pp * dp
         if not 0 <= spare <= most_spare:
@@ -229,7 +231,7 @@ def _overrides(job: Job, layout: Layout) -> list[str]:
 
 def _is_valid(job: Job, overrides: list[str]) -> bool:
     try:
-        Plan.layout(overridden(job.config, overrides), job.ranks)
+        Plan.layout(config := overridden(job.config, overrides), job.ranks)
     except (ConfigError, LayoutError, BatchSizeError):
         return False
-    return True
+    return not (job.teacher and any(teacher_problems(job.teacher.settings, config.parallel)))

@@ -1,6 +1,7 @@
 """A rough model of a step's time: good for ranking layouts, not for promising a figure."""
 
 import math
+from collections.abc import Iterable
 
 from mimotrain.mimo_models import encoder_parameters, language_parameters, recomputed_layers
 from mimotrain.pgroups import ordered_axes
@@ -10,6 +11,8 @@ from mimotrain.pretrain.planning.tiles import Tiles
 _BEST_SHARE_OF_PEAK = 0.6
 _SMALL_MATRIX = 256
 """The rows or columns at which a matrix product runs at half of its best rate."""
+_FORWARD_SHARE = 0.5
+"""Of a frozen language model's two passes, each of which has one product with each weight."""
 _HIDDEN_BY_OVERLAP = 0.5
 _FSDP_NOT_HIDDEN = 0.2
 """Of the shorter of an FSDP's computing and exchanging, the share that does not overlap with the other."""
@@ -23,10 +26,21 @@ _COLLECTIVES = {"tp": 8, "cp": 2, "ep": 4}
 
 def speed(job: Job, layout: Layout) -> tuple[float, float]:
     """Returns a step's seconds, from its computation, its pipeline bubble and its exchanges, and that bubble."""
+    seconds, bubble = _passes(job, layout, job.config.model.encoders)
+    if job.frozen:
+        # DPO's reference shares the features of a frozen tower, unless an FSDP splits it.
+        towers = job.config.model.encoders.items()
+        run = [name for name, each in towers if job.teacher or layout.uses_fsdp or not each.frozen]
+        seconds += _passes(job.frozen, layout.for_frozen(job.frozen), run, _FORWARD_SHARE)[0]
+    return seconds, bubble
+
+
+def _passes(job: Job, layout: Layout, encoders: Iterable[str], share: float = 1) -> tuple[float, float]:
+    """Returns the same for one model, with these of its encoders and this share of its language model's passes."""
     tiles = Tiles(job, layout, job.virtual) if job.virtual else None
-    count, stage_s = layout.micro_batches(job), _language_stages(job, layout, tiles)
+    count, stage_s = layout.micro_batches(job), [share * each for each in _language_stages(job, layout, tiles)]
     beside_s, outside_s = 0.0, tiles.step_s() if tiles else 0.0
-    for name in job.config.model.encoders:
+    for name in encoders:
         seconds, placement = _encoder_seconds(job, layout, name, tiles), layout.encoder(name).placement
         if placement == "shared":
             stage_s[0] += seconds
@@ -35,7 +49,7 @@ def speed(job: Job, layout: Layout) -> tuple[float, float]:
         else:
             outside_s += count * seconds
     if layout.uses_fsdp:
-        computing, exchanging = stage_s[0], _fsdp_exchange(job, layout)
+        computing, exchanging = stage_s[0], share * _fsdp_exchange(job, layout)
         return count * (max(computing, exchanging) + _FSDP_NOT_HIDDEN * min(computing, exchanging)), 0.0
     busy = count * max(*stage_s, beside_s)
     idle = busy / count * (layout.pp - 1) / layout.vpp + beside_s

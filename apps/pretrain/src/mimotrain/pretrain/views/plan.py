@@ -172,6 +172,9 @@ def print_assumptions(job: Job) -> None:
         usual = "image" if job.config.model.encoders[name].modality == "image" else "window"
         print(f"Its media cost the encoder {name} {units:.3g} times as much as one {usual} of its usual size.")
     print(printable(f"That is from {samples.origin}."))
+    if job.frozen:
+        model = f"the teacher, {job.config.objective.teacher}" if job.teacher else "DPO's reference"
+        print(printable(f"The figures include the weights and the forward pass of {model}."))
 
 
 def print_estimate(job: Job, label: str, estimate: Estimate) -> None:
