@@ -209,11 +209,13 @@ def test_a_row_of_pairs_with_a_bad_record_and_padding():
     assert TOKENIZER.decode(batch["labels"][batch["loss_mask"] > 0]) == "A<|eos|>BC<|eos|>A<|eos|>B<|eos|>"
 
 
-def test_a_pair_that_fails_in_its_step_no_longer_forks():
+def test_a_pair_that_fails_in_its_step_still_forks_and_has_no_targets():
     corpus = opened(pair(), pair(), on_bad_record="skip")
     step = next(dc.load_steps(corpus, [[0, 1]], dc.Share(micro_batch_size=2)))
     step.skip({0: "its image is damaged"})
-    assert step.micro_batches[0]["forks"].tolist() == [[20, 20], [25, 32]]
+    [batch] = step.micro_batches
+    assert batch["forks"].tolist() == [[5, 12], [25, 32]]
+    assert not batch["loss_mask"][0, :20].any() and batch["loss_mask"][0, 20:].any()
 
 
 def test_a_row_without_samples_has_no_forks():

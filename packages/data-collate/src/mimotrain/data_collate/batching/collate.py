@@ -44,8 +44,8 @@ class MicroBatch(TypedDict):
     forks: NotRequired[Tensor]
     """Only for pairs, [samples, 2]: where in the row the shared inputs end, and where the rejected branch starts.
 
-    That branch sees the shared inputs and itself, and its positions go on from them. For a bad record, both numbers
-    are its segment's end."""
+    That branch sees the shared inputs and itself, and its positions go on from them. For a record that the index
+    found bad, both numbers are its segment's end."""
     columns: NotRequired[dict[str, Tensor | list[object]]]
     """Only under `keep_columns`, a value for each sample: float64 if the data has only numbers, or else a list."""
 

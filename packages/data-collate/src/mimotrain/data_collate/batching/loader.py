@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -52,12 +53,10 @@ class StepData:
         self._corpus.check_skipping_allowed(failures)
         self.skipped.update(failures)
         for batch in self.micro_batches:
-            for place, sample_id in enumerate(batch["sample_ids"].tolist()):
+            segments = pairwise(batch["cu_seqlens"].tolist())
+            for sample_id, (start, end) in zip(batch["sample_ids"].tolist(), segments, strict=False):
                 if sample_id in failures:
-                    start, end = batch["cu_seqlens"][place : place + 2].tolist()
                     batch["loss_mask"][:, start:end] = 0
-                    if "forks" in batch:
-                        batch["forks"][place] = end
 
 
 def load_steps(
