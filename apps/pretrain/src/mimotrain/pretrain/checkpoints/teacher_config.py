@@ -62,6 +62,8 @@ def teacher_config(
         checkpoint = store.find_at(path, "the run", check_content)
         run = with_kept_files(Places.of(checkpoint).found(checkpoint.manifest.config), checkpoint, ())
         values, tokenizer = run.model.model_dump() | {"from_pretrained": None}, run.tokenizer
+    elif source.startswith(("/", ".", "~")) and not path.exists():
+        raise ConfigError("it does not exist. Name its new place. To evaluate a run without it, add objective=null.")
     else:
         values = _pretrained(source, student.model)
         tokenizer = values["language"]["from_pretrained"]
@@ -78,8 +80,7 @@ def teacher_config(
         "tokenizer": tokenizer,
         "data": student.data.model_copy(update={"chat_template": "plain"}),  # It is given tokens, and never text.
         "parallel": _without_training(student.parallel, has_experts=bool(language.num_experts)),
-        # Its own tiles are as fixed as the student's. Only a row's blocks must be the same.
-        "bitwise": student.bitwise.model_copy(update={"max_cp": student.virtual_layout.max_cp}),
+        "bitwise": student.virtual_layout.settings,  # Its own defaults would not follow from what the run stores.
     }
     return TeacherConfig(student.model_copy(update=changes), checkpoint)
 

@@ -65,6 +65,11 @@ class VirtualLayout:
         return found
 
     @property
+    def settings(self) -> BitwiseSettings:
+        """The keys that spell it out."""
+        return BitwiseSettings(max_tp=self.max_tp, max_cp=self.max_cp, unit_tokens=self.unit_tokens)
+
+    @property
     def terms(self) -> dict[str, str]:
         """The settings that decide the last bits."""
         return {key: str(getattr(self, key)) for key in BitwiseSettings.model_fields}

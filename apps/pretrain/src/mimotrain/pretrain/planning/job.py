@@ -104,7 +104,7 @@ class Job:
         }
         language = model.language.model_copy(update={"frozen": True, "lora": None})
         model = model.model_copy(update={"language": language, "encoders": encoders})
-        bitwise = self.config.bitwise.model_copy(update={"max_cp": self.config.virtual_layout.max_cp})
+        bitwise = self.config.virtual_layout.settings
         config = self.config.model_copy(update={"model": model, "bitwise": bitwise, "objective": ObjectiveSettings()})
         return replace(self, config=config, description=replace(description, settings=model), teacher=None)
 
