@@ -38,9 +38,9 @@ def _spelt(token: str | None) -> str:
 def check_same_media(student: Mapping[str, MediaEncoder], teacher: Mapping[str, MediaEncoder]) -> None:
     """Raises unless both have the same placeholders, positions and tensors for some items of noise."""
     for name, ours in student.items():
-        peers = [[each for each in side if side[each].modality == ours.modality] for side in (student, teacher)]
-        problems = ["has another modality, or another place among the encoders"] if peers[0] != peers[1] else []
-        if problem := next(iter(problems or _differences(ours, teacher[name])), None):
+        own, theirs = ([each for each in side if side[each].modality == ours.modality] for side in (student, teacher))
+        misplaced = "has another modality, or another place among the encoders"
+        if problem := misplaced if own != theirs else next(_differences(ours, teacher[name]), None):
             raise ConfigError(
                 f"its encoder {name} {problem}. Both models are given the same items and placeholders, so choose one "
                 "whose encoder has the student's processor, image or window size, patches and pooling."

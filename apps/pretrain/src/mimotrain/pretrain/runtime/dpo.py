@@ -1,7 +1,7 @@
 """Direct preference optimisation: raises a chosen answer over a rejected one, against the starting model."""
 
 from collections.abc import Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,15 @@ from mimotrain.pretrain.runtime.step_identity import ObjectiveIdentity
 from mimotrain.schedules import Stage
 
 
+class _Counts(NamedTuple):
+    """Of the samples over which one mean is taken."""
+
+    pairs: int
+    chosen_targets: int
+    targets: int
+    """Of both answers."""
+
+
 class DPO(Objective):
     """The loss is a mean over pairs, and the cross-entropy that `sft_weight` adds is one over the chosen targets."""
 
@@ -28,7 +37,7 @@ class DPO(Objective):
 
     def __init__(self, settings: ObjectiveSettings) -> None:
         self._settings, self.frozen_models = settings, {"reference": None}
-        self._held_out: dict[int, tuple[int, int, int]] = {}
+        self._held_out: dict[int, _Counts] = {}
 
     def begin_step(self, data: StepData, corpus: Corpus, training: bool) -> None:
         if training:
@@ -44,13 +53,14 @@ class DPO(Objective):
 
     def __call__(self, state: State, batch: MicroBatch, model: Stage) -> StepOutput:
         def loss_function(losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-            (pairs, _, targets), (own, is_pair, margins) = self._counts, self._terms(state, batch, losses)
+            own, is_pair, margins = self._terms(state, batch, losses)
             reports = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.sum()}
             reports = {name: torch.stack([total.double(), is_pair.sum()]) for name, total in reports.items()}
             if not state.training:
                 return own.sum(), is_pair.sum(), reports
             # A step is divided by its targets, as the routers' losses expect, and so each pair counts for their mean.
-            return own.sum() * (targets / max(pairs, 1)), batch["loss_mask"].sum(), reports
+            mean_targets = self._counts.targets / max(self._counts.pairs, 1)
+            return own.sum() * mean_targets, batch["loss_mask"].sum(), reports
 
         return self.frozen_pass(batch, model), loss_function
 
@@ -60,7 +70,7 @@ class DPO(Objective):
 
     def _terms(self, state: State, batch: MicroBatch, losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns for each sample its loss, 1 unless it is a bad record, and the margin of its rewards."""
-        settings, (pairs, chosen_targets, _) = self._settings, self._counts
+        settings, counts = self._settings, self._counts
         log_probs = sample_log_probs(losses, batch)
         ratios = log_probs - sample_log_probs(state.frozen["reference"], batch)
         lengths = sample_sums(batch["loss_mask"], batch).to(losses.device, non_blocking=True)
@@ -70,12 +80,11 @@ class DPO(Objective):
             own = (means[:, 0] - means[:, 1] - 1 / (2 * settings.beta)) ** 2
         else:
             own = -F.logsigmoid(margins)
-        own = own - settings.sft_weight * pairs / max(chosen_targets, 1) * log_probs[:, 0]
+        own = own - settings.sft_weight * counts.pairs / max(counts.chosen_targets, 1) * log_probs[:, 0]
         return own * is_pair, is_pair, margins.detach()
 
 
-def _counts(corpus: Corpus, sample_ids: Iterable[int]) -> tuple[int, int, int]:
-    """Returns the pairs among the samples, the targets of their chosen answers, and those of both answers."""
+def _counts(corpus: Corpus, sample_ids: Iterable[int]) -> _Counts:
     samples = [sample for sample in map(corpus.sample, sample_ids) if sample.fork]
     chosen = sum(int(sample.targets[: sample.fork[1]].sum()) for sample in samples if sample.fork)
-    return len(samples), chosen, sum(int(sample.targets.sum()) for sample in samples)
+    return _Counts(len(samples), chosen, sum(int(sample.targets.sum()) for sample in samples))
