@@ -240,7 +240,7 @@ def test_another_tokenizer_is_refused_with_the_first_difference(tmp_path):
     [
         ("gpt2", "", "needs a teacher of a native family"),
         ("llama", "model.language.architecture=transformers", "needs a student of a native family"),
-        ("llama", "objective.teacher=./absent", "objective.teacher ./absent cannot be used"),
+        ("llama", "objective.teacher=./absent", "objective.teacher ./absent cannot be used: it does not exist"),
         ("qwen3_moe", "parallel.language.tp=2 --nproc=2", "its experts need parallel.language.sequence_parallel"),
     ],
 )
@@ -326,3 +326,17 @@ def test_suggested_layouts_divide_the_teacher_too(tmp_path):
 
     assert splits("objective=null") == {(1, 1), (2, 1), (1, 2)}
     assert splits() == {(1, 1)}
+
+
+@pytest.mark.long
+def test_a_teacher_that_allows_more_slices_keeps_its_bits_when_max_tp_is_spelt_out(tmp_path):
+    job, bitwise = text_job(tmp_path, num_attention_heads=2, num_key_value_heads=2), "numerics=bitwise"
+    stored(causal("llama", hidden_size=64, num_attention_heads=8, num_key_value_heads=8), tmp_path / "teacher")
+    outcome = train(job, bitwise, output="run")
+    assert json.loads(call("eval", tmp_path / "run")[1])["valid_loss"] == outcome.evaluations[-1].valid_loss
+    assert_bitwise(train(job, f"{bitwise} bitwise.max_tp=2"), outcome)
+
+
+def test_a_forward_step_does_not_leave_the_config_s_teacher_idle(tmp_path):
+    with pytest.raises(ConfigError, match=r"objective\.teacher does nothing"):
+        train(text_job(tmp_path), forward_step=judged_step)

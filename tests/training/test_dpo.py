@@ -7,6 +7,7 @@ import pytest
 import transformers
 from commands import call
 from harness import assert_bitwise, assert_same, joined, long, make_job, parallel, reference, train
+from PIL import Image
 from pretrained import causal, stored
 from whole_models import GEMMA_TEXT, ragged_job, store_gemma, store_qwen
 
@@ -267,3 +268,26 @@ def test_named_sources_log_their_own_dpo_loss(job):
 def test_what_cannot_work_is_refused_by_name(job, overrides, message):
     with pytest.raises(ConfigError, match=message):
         train(job, overrides)
+
+
+@pytest.mark.long
+def test_eval_scores_a_dpo_run_on_conversations_under_another_objective(job, tmp_path):
+    train(job, f"{DPO} train.train_iters=1", output=tmp_path / "run")
+    chats = make_job(tmp_path / "chats", clips=[0])
+    status, output = call("eval", tmp_path / "run", "objective=null", f"data.valid={chats.parent}/valid.json")
+    expected = call("eval", chats, f"checkpoint.pretrained_checkpoint={tmp_path}/run")[1]
+    assert status == 0 and json.loads(output)["valid_loss"] == json.loads(expected)["valid_loss"]
+
+
+@pytest.mark.long
+def test_a_skipped_pair_needs_no_more_positions_than_its_longer_answer(tmp_path):
+    job = text_job(tmp_path, "gpt2")
+    Image.effect_noise((64, 64), 50).save(image := tmp_path / "cut.png")
+    image.write_bytes(image.read_bytes()[:1000])
+    pairs = [{"prompt": "a", "chosen": "b" * 90, "rejected": "c" * 90} for _ in range(5)]
+    pairs[0]["image"] = image.name
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    tower = "type: clip, num_layers: 2, hidden_size: 16, num_attention_heads: 4, image_size: 8, patch_size: 4"
+    options = f"{DPO} data.seq_length=128 data.on_bad_record=skip data.valid=null train.train_iters=1".split()
+    [step] = train(job, [*options, f"model.encoders.image={{{tower}}}"]).steps
+    assert len(step.bad_records) == 1 and step.target_tokens == 4 * 2 * 91

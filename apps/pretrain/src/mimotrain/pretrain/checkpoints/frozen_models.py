@@ -29,9 +29,11 @@ def frozen_models_of(session: Session, start: StartingPoint, *, training: bool) 
     sources = session.objective.frozen_models
     models: dict[str | None, FrozenModel] = {}
     for name, source in sources.items():
-        if source not in models and source is None:
+        if source in models:
+            continue
+        if source is None:
             models[source] = _starting_model(session, own, training)
-        elif source not in models and source is not None:
+        else:
             models[source] = load_teacher(session, start, name, source)
     named = {name: models[source] for name, source in sources.items()}
     if own:
@@ -53,7 +55,7 @@ def _starting_model(session: Session, checkpoint: Checkpoint | None, training: b
         if not reader.names_of(_KIND):
             raise ConfigError(
                 f"{checkpoint.path} was trained without its starting model, and so does not hold that. "
-                "Start a new run from it, with checkpoint.pretrained_checkpoint."
+                "Start a new run from it, with checkpoint.pretrained_checkpoint. `eval` needs none with objective=null."
             )
         if damaged := reader.files_of(_KIND).intersection(checkpoint.damaged_frozen):
             raise ConfigError(

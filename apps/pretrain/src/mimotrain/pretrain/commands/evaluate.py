@@ -29,7 +29,7 @@ from mimotrain.pretrain.terminal import is_first_rank, printable
 
 _NEW_TOKENS = 256
 _USED_CODE = (Code.ENCODERS, Code.PROJECTORS, Code.VALID_PREPROCESS)
-_USED_KEYS = r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise|objective\.teacher"
+_USED_KEYS = r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise|objective"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +79,8 @@ def run(args: argparse.Namespace) -> int:
     record, predictions = evaluate_model(checkpoint, config, decoding, check)
     if is_first_rank():
         if checkpoint and (trained := checkpoint.manifest.objective) and trained.code:
-            note = f"warning: valid_loss is the cross-entropy, and not the loss of {trained}, which trained this run."
+            own = "the cross-entropy" if config.objective.type == "next_token" else f"that of {config.objective.type}"
+            note = f"warning: valid_loss is {own}, and not the loss of {trained}, which trained this run."
             print(printable(note), file=sys.stderr)
         line = evaluation_line(record) | ({"skipped_records": len(record.bad_records)} if record.bad_records else {})
         if path:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mimotrain.pretrain.config import Config
+from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.runtime.distill import Distill
 from mimotrain.pretrain.runtime.dpo import DPO
 from mimotrain.pretrain.runtime.objective import ForwardStep, NextToken, Objective, UsersStep, default_forward_step
@@ -15,6 +15,11 @@ def objective_of(
 ) -> Objective:
     """Returns the config's objective, unless a forward step of the user's takes its place."""
     if forward_step is not default_forward_step:
+        if config.objective.teacher:
+            raise ConfigError(
+                "objective.teacher does nothing for a forward step of your own. Set objective=null, and name the "
+                "model in pretrain()'s frozen_models."
+            )
         return UsersStep(forward_step, frozen_models or {})
     if frozen_models:
         raise TypeError("frozen_models are for a forward step of your own, which reads them from state.frozen")
