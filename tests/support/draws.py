@@ -142,6 +142,7 @@ def _model_features(config):
         **{family: language.architecture == family for family in FAMILIES},
         **{precision: config.precision == precision for precision in ("fp32", "bf16")},
         **{f"{heads} heads": language.num_attention_heads == heads for heads in (4, 6, 12)},
+        "Muon": config.optimizer.type == "muon",
         "tied": language.share_embeddings_and_output_weights,
         "dropout": any(module.hidden_dropout or module.attention_dropout for module in modules),
         "LoRA": bool(language.lora),

@@ -134,7 +134,7 @@ def train_on_rank(config, forward_step=default_forward_step, groups=None):
     for module in runs[0].modules.values():
         if module.groups.tp.rank() == module.groups.dp_cp.rank() == 0:
             outcome.weights |= {name: bias.cpu() for name, bias in expert_biases(module.unwrapped).items()}
-    for kind in ("exp_avg", "exp_avg_sq"):
+    for kind in ("exp_avg", "exp_avg_sq", "momentum"):
         found = logical(runs[0], lambda shard, kind=kind: runs[0].optimizer.moments(shard).get(kind))
         outcome.moments |= {f"{kind}/{name}": values for name, values in found.items()}
     return outcome

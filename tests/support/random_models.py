@@ -169,7 +169,7 @@ def write_job(rng, folder, family):
         "data": data | {"seq_length": 256},
         "batch": {"global_batch_size": rng.choice([3, 3, 4])},
         "train": {"train_iters": STEPS, "eval_interval": 1},
-        "optimizer": {"lr": 0.01, "lr_decay_style": "constant"},
+        "optimizer": {"type": rng.choice(["adamw", "adamw", "muon"]), "lr": 0.01, "lr_decay_style": "constant"},
     }
     (folder / "job.yaml").write_text(json.dumps(config))
     return folder / "job.yaml"

@@ -63,6 +63,14 @@ class WeightReader(TensorReader):
         self._sources: dict[str, list[Source]] = {}
         self._used: set[tuple[str, str]] = set()
 
+    @property
+    def frozen_names(self) -> list[str]:
+        """The names of the logical parameters that were not trained."""
+        manifest = self._checkpoint.manifest
+        if manifest.format_version < 3:  # It has no hashes of them, but has Adam's moments for all the others.
+            return sorted(set(self.names) - self.names_of("exp_avg"))
+        return [name for name in self.names if name in manifest.frozen_hashes]
+
     def fill(self, targets: Iterable[ShardedTensor], progress: Callable[[int, int], None] | None = None) -> None:
         stored, lost = [], dict[str, list[ShardedTensor]]()
         for target in targets:

@@ -72,7 +72,7 @@ class StartingPoint:
         return Plan.layout(config, world_size, *so_far)[0]
 
     def plan(self, config: Config, world_size: int, epoch_samples: int | None = None) -> Plan:
-        """Returns the plan from here on. Raises if the config ends before the step that was reached."""
+        """Returns the plan from here on. Raises if the config ends before the step reached, or cannot go on from it."""
         if not self.resumed:
             return Plan.of(config, world_size, epoch_samples=epoch_samples)
         progress = self.resumed.progress
@@ -82,6 +82,12 @@ class StartingPoint:
             raise ConfigError(
                 f"train.train_{unit} {amount:,} ends at step {plan.horizon.train_iters:,}, but {config.output_dir} "
                 f"has reached step {progress.step:,}.\nRaise it, or set another output_dir."
+            )
+        if plan.horizon.train_iters > progress.step and not self.resumed.config.checkpoint.save_optimizer:
+            raise ConfigError(
+                f"{config.output_dir} cannot be resumed from step {progress.step:,}, which was saved with "
+                "checkpoint.save_optimizer=false and so lacks the optimizer's moments.\nTo go on from its weights with "
+                f"a new optimizer, set another output_dir and checkpoint.pretrained_checkpoint={config.output_dir}."
             )
         return plan
 

@@ -1,4 +1,4 @@
-"""The weights and Adam moments that a rank holds, as boxes of logical tensors, and a hash of the weights."""
+"""The weights and the optimizer's moments that a rank holds, as boxes of logical tensors, and a hash of the weights."""
 
 import hashlib
 import heapq
@@ -65,7 +65,9 @@ def state_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer) -> 
             yield from boxes(kind, values, shard.start, shard.shape, pieces)
 
 
-def own_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, trainable: bool) -> list[ShardedTensor]:
+def own_boxes(
+    modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, trainable: bool, with_moments: bool = True
+) -> list[ShardedTensor]:
     """Returns views of this rank's share of the trained weights and their moments, or else of the frozen weights.
 
     No other rank has the same boxes in its share. Replicas of a shard deal its rows out among themselves.
@@ -82,7 +84,7 @@ def own_boxes(modules: Mapping[str, ParallelModule], optimizer: Optimizer, *, tr
             load, replica = lightest[0]
             heapq.heapreplace(lightest, (load + min(size, length - start), replica))
             if replica == own:
-                for kind, values in _tensors(shard, optimizer).items():
+                for kind, values in (_tensors(shard, optimizer) if with_moments else {"weight": shard.weight}).items():
                     found += boxes(kind, values[start : start + size], shard.start + start, shard.shape, pieces)
     # Expert biases take no gradient, but frozen weights are stored once for all of a run's checkpoints.
     for module in modules.values():

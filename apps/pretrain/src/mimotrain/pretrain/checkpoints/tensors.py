@@ -153,11 +153,6 @@ class TensorReader:
         places = self._storage.read_metadata().storage_data
         return {place.relative_path for index, place in places.items() if index.fqn.startswith(f"{kind}/")}
 
-    @property
-    def frozen_names(self) -> list[str]:
-        """The names of those that were not trained, and so have no moments."""
-        return [name for name in self.names if f"exp_avg/{name}" not in self._shapes]
-
     def names_in(self, files: Collection[str]) -> set[str]:
         """Returns the names of the logical parameters that have a box in any of `files`."""
         places = self._storage.read_metadata().storage_data

@@ -13,16 +13,14 @@ from mimotrain.pretrain.config import yaml_text
 from mimotrain.pretrain.config.errors import ConfigError
 from mimotrain.pretrain.config.free_form import typed
 from mimotrain.pretrain.config.limits import DEEPEST_NESTING
-from mimotrain.pretrain.config.optimizer import OptimizerSettings
+from mimotrain.pretrain.config.optimizer import LENGTHS, OptimizerSettings
 from mimotrain.pretrain.config.other_trainers import megatron_hint, other_trainers_hint
 from mimotrain.pretrain.config.roles import USERS_CHOICE, Role, declared_role
 from mimotrain.pretrain.config.section import in_any_unit
 
 ALTERNATIVES = (
     (*in_any_unit("train.train"), "train.train_epochs"),
-    (*in_any_unit("optimizer.lr_warmup"), "optimizer.lr_warmup_fraction"),
-    in_any_unit("optimizer.lr_decay"),
-    in_any_unit("optimizer.lr_wsd_decay"),
+    *(tuple(f"optimizer.{key}" for key in keys) for keys in LENGTHS),
     ("batch.micro_batch_size", "batch.micro_batch_tokens"),
 )
 _JINJA_OPENINGS = ("{{", "{%", "{#")
@@ -111,17 +109,27 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
         if module == "model.encoders" and value is None:
             yield from (f"parallel.encoders.{name}", f"optimizer.modules.{name}")
     if str(overrides.get("checkpoint.save")).lower() == "false":
-        unused = "save_interval", "save_interval_in_mins", "async_save", "keep_last"
+        unused = "save_interval", "save_interval_in_mins", "async_save", "save_optimizer", "keep_last"
         yield from (f"checkpoint.{name}" for name in unused)
     if any(key.startswith("model.language.lora") and value is not None for key, value in overrides.items()):
         yield "model.language.frozen"
-    if style := overrides.get("optimizer.lr_decay_style"):
-        yield from (f"optimizer.{name}" for name in OptimizerSettings.unused_by(style))
+    yield from _old_schedules(overrides)
     # A recipe's held-out part says nothing about a model trained on other data.
     own_data = "data.train" in overrides and not _is_builtin(overrides["data.train"])
     unrelated = own_data and _is_builtin(OmegaConf.select(tree, "data.valid"))
     if overrides.get("data.valid") is None and (unrelated or "data.valid" in overrides):
         yield from ("data.valid", "train.eval_interval")
+
+
+def _old_schedules(overrides: Mapping[str, object]) -> Iterator[str]:
+    """Yields the keys of `optimizer`, or of one of its modules, that a new length, curve or type leaves idle."""
+    if overrides.get("optimizer.type") == "adamw":
+        yield "optimizer.muon_momentum"
+    for key, value in overrides.items():
+        section, _, name = key.rpartition(".")
+        if section.partition(".")[0] == "optimizer" and value is not None:
+            idle = OptimizerSettings.unused_by(value) if name == "lr_decay_style" else ()
+            yield from (f"{section}.{other}" for other in next((keys for keys in LENGTHS if name in keys), idle))
 
 
 def _is_not_native(overrides: Mapping[str, object]) -> bool:

@@ -1,8 +1,8 @@
 """What follows from a config and a number of ranks, before anything starts."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Self
 
@@ -31,9 +31,12 @@ class Horizon:
     """WSD's final stretch, which ends at `decay_samples`. None for other styles."""
 
     @classmethod
-    def of(cls, config: Config, schedule: BatchSchedule, epoch_samples: int | None = None) -> Self:
-        """Converts the config's lengths to samples. Raises if the learning-rate schedule's parts do not fit."""
-        optimizer = config.optimizer
+    def of(
+        cls, config: Config, schedule: BatchSchedule, epoch_samples: int | None = None, module: str | None = None
+    ) -> Self:
+        """Converts the run's lengths, or a module's own, to samples. Raises if the schedule's parts do not fit."""
+        optimizer = config.optimizer.of_module(module)
+        whose = f"for optimizer.modules.{module}, " if module else "optimizer."
         if epochs := config.train.train_epochs:
             if not epoch_samples:
                 raise ValueError("a length in epochs needs epoch_samples")
@@ -53,7 +56,7 @@ class Horizon:
             decay = _samples(length, schedule)
             if decay <= warmup:
                 raise ConfigError(
-                    f"optimizer.lr_decay_{length[0]} ends the decay after {decay:,} samples, but the warm-up takes "
+                    f"{whose}lr_decay_{length[0]} ends the decay after {decay:,} samples, but the warm-up takes "
                     f"{warmup:,}.\nThe decay is counted from the start of the run: raise it, or shorten the warm-up."
                 )
         else:
@@ -72,7 +75,7 @@ class Horizon:
                 fits = wsd <= decay
             if not fits and warmup < train_samples:
                 raise ConfigError(
-                    f"optimizer.lr_wsd_decay_{unit} {amount:,} is longer than the whole schedule, which ends after "
+                    f"{whose}lr_wsd_decay_{unit} {amount:,} is longer than the whole schedule, which ends after "
                     f"{schedule.steps_to(decay):,} steps ({decay:,} samples).\nLower it, or train for longer."
                 )
         return cls(train_iters, train_samples, warmup, decay, wsd)
@@ -97,6 +100,8 @@ class Plan:
     rank_map: RankMap
     schedule: BatchSchedule
     horizon: Horizon
+    module_horizons: Mapping[str, Horizon] = field(default_factory=dict)
+    """Of the modules in `optimizer.modules`."""
 
     @classmethod
     def of(
@@ -112,7 +117,12 @@ class Plan:
         A length in epochs needs `epoch_samples`, the size of the training data.
         """
         rank_map, schedule = cls.layout(config, world_size, consumed, history)
-        return cls(rank_map, schedule, Horizon.of(config, schedule, epoch_samples))
+        horizon = Horizon.of(config, schedule, epoch_samples)
+        own = {name: Horizon.of(config, schedule, epoch_samples, name) for name in config.optimizer.modules}
+        return cls(rank_map, schedule, horizon, own)
+
+    def horizon_of(self, module: str | None) -> Horizon:
+        return self.module_horizons.get(module or "", self.horizon)
 
     @staticmethod
     def layout(

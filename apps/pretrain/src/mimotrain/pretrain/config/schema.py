@@ -69,6 +69,9 @@ class CheckpointSettings(Section):
     save_interval_in_mins: SteersTraining[PositiveFloat | None] = 30
     """The longest time without a checkpoint, or null for no limit. The next checkpoint replaces one saved for this
     reason, unless keep_last is set and save_interval is not."""
+    save_optimizer: SteersTraining[bool] = True
+    """Store the optimizer's state. Without it, a checkpoint serves for export, evaluation and new stages, but cannot be
+    resumed."""
     async_save: SteersTraining[bool] = True
     """Write checkpoints while training goes on, from a copy in host memory."""
     keep_last: SteersTraining[PositiveCount | None] = None
@@ -88,6 +91,8 @@ class CheckpointSettings(Section):
             raise ValueError("save_interval and keep_last do nothing when save is false. Remove them")
         if not self.save and (self.save_interval_in_mins not in (30, None) or not self.async_save):
             raise ValueError("save_interval_in_mins and async_save do nothing when save is false. Remove them")
+        if not self.save and not self.save_optimizer:
+            raise ValueError("save_optimizer does nothing when save is false. Remove it")
         if self.pretrained_modules and not self.pretrained_checkpoint:
             raise ValueError("pretrained_modules does nothing without pretrained_checkpoint")
         return self
@@ -149,7 +154,7 @@ class Config(Section):
     train: SteersTraining[TrainSettings]
     """How long to train, and how often to report."""
     optimizer: OptimizerSettings
-    """AdamW and its learning-rate schedule."""
+    """The optimizer and its learning-rate schedule."""
     parallel: SteersTraining[ParallelSettings] = ParallelSettings()
     """How the ranks share the work."""
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -254,4 +259,7 @@ class Config(Section):
             frozen = (encoder or self.model.language).frozen
             if rates.lr is not None and frozen and (rates.projector_lr is not None or not projector_learns):
                 raise ValueError(f"optimizer.modules.{name}.lr does nothing, because {name} is frozen. Remove it")
+            if frozen and not projector_learns and (keys := rates.model_dump(exclude_none=True)):
+                key = f"optimizer.modules.{name}.{min(keys)}"
+                raise ValueError(f"{key} does nothing, because {name} is frozen. Remove it")
         return self

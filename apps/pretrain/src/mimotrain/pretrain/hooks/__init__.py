@@ -22,4 +22,5 @@ def logging_hooks(config: Config) -> list[Hook]:
     ]
     if config.wandb:
         hooks.append(WandbHook(config))
-    return [*hooks, ConsoleHook(config.output_dir, interval, saves=config.checkpoint.save)]
+    saves, resumable = config.checkpoint.save, config.checkpoint.save_optimizer
+    return [*hooks, ConsoleHook(config.output_dir, interval, saves=saves, resumable=resumable)]

@@ -23,8 +23,15 @@ REDRAW_S = 0.25
 class ConsoleHook(Hook):
     """Prints a run's summary, progress, warnings and held-out scores."""
 
-    def __init__(self, output_dir: Path, interval: int, console: Console | None = None, saves: bool = True) -> None:
-        self.saves = saves
+    def __init__(
+        self,
+        output_dir: Path,
+        interval: int,
+        console: Console | None = None,
+        saves: bool = True,
+        resumable: bool = True,
+    ) -> None:
+        self.saves, self._resumable = saves, resumable
         self.output_dir = output_dir
         self.interval = interval
         self.console = console or Console()
@@ -95,6 +102,8 @@ class ConsoleHook(Hook):
         self._print(f"Reached step {step} of {self._train_iters} in {elapsed}. The run is in {self.output_dir}")
         if reason := self._recent[-1].stopped_by:
             resume = "The same command resumes from the newest checkpoint."
+            if not self._resumable:
+                resume = "The weights are saved, but the run cannot be resumed: checkpoint.save_optimizer is false."
             self._print(
                 f"Stopped by {reason}. {resume if self.saves else 'Nothing was saved: checkpoint.save is false.'}"
             )

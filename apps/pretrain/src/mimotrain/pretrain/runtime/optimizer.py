@@ -1,7 +1,8 @@
-"""One megatron-core optimizer per module, updated as one: a single norm, clip factor and schedule."""
+"""One megatron-core optimizer per module, updated as one: with a single norm and clip factor."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -16,7 +17,8 @@ from megatron.core.optimizer import (
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from mimotrain.pretrain.config import Horizon, OptimizerSettings
+from mimotrain.pretrain.config import Horizon, OptimizerSettings, Plan
+from mimotrain.pretrain.runtime.muon import Muon
 from mimotrain.pretrain.runtime.rank_context import RankContext
 from mimotrain.schedules import ParallelModule, Pending, Reduction, Shard, flat, scale_gradients, shards_of
 
@@ -24,9 +26,9 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """AdamW and its learning-rate schedule, over all the modules that this rank holds a part of."""
+    """AdamW or Muon, and the learning-rate schedules, over all the modules that this rank holds a part of."""
 
-    def __init__(self, context: RankContext, horizon: Horizon, modules: Mapping[str, ParallelModule]) -> None:
+    def __init__(self, context: RankContext, plan: Plan, modules: Mapping[str, ParallelModule]) -> None:
         config = context.config
         settings = self._settings = config.optimizer
         self._device, self._numerics = context.world.device, context.numerics
@@ -52,25 +54,20 @@ class Optimizer:
                 group["fused"] = True
         for adam in dict.fromkeys(self._adams.values()):
             self._numerics.prepare_optimizer(adam)
-        self._scheduler = OptimizerParamScheduler(
-            SimpleNamespace(param_groups=groups),
-            init_lr=0.0,
-            max_lr=settings.lr,
-            min_lr=settings.min_lr,
-            lr_warmup_steps=horizon.warmup_samples,
-            lr_decay_steps=horizon.decay_samples,
-            lr_decay_style=settings.lr_decay_style,
-            wsd_decay_steps=horizon.wsd_decay_samples,
-            lr_wsd_decay_style=settings.lr_wsd_decay_style,
-            start_wd=settings.weight_decay,
-            end_wd=settings.weight_decay,
-            wd_incr_steps=horizon.train_samples,
-            wd_incr_style="constant",
-        )
+        self._schedulers = {
+            name: _scheduler(settings.of_module(name), plan.horizon_of(name), self._optimizers.get(name or ""))
+            for name in (None, *self.shards)
+        }
+        self._groups = {parameter: group for group in groups for parameter in group["params"]}
+        self._muons = []
+        for name in self._optimizers if settings.type == "muon" else ():
+            like = torch.empty(0, dtype=modules[name].unwrapped[0].config.params_dtype, device=self._device)
+            self._muons.append(Muon(modules[name], self.shards[name], settings.muon_momentum, like))
+        self._momenta = {main: buffer for muon in self._muons for main, buffer in muon.buffers.items()}
 
     def lr(self, module: str | None = None, projector: bool = False) -> float:
-        """Returns the rate of the next update for a module, or else for those without a rate of their own."""
-        return self._scheduler.get_lr(self._settings.lr_range(module, projector))
+        """Returns the rate of the next update for a module, or else for those without settings of their own."""
+        return self._schedulers[module].get_lr(self._settings.lr_range(module, projector))
 
     def parameter_norm(self, reduction: Reduction) -> Pending[float]:
         """Adds the L2 norm of all modules' weights to `reduction`, and returns it as a pending value."""
@@ -78,13 +75,16 @@ class Optimizer:
         return lambda: math.hypot(*norms().values())
 
     def advance(self, samples: int) -> None:
-        """Moves the learning-rate schedule on by `samples`."""
-        self._scheduler.step(samples)
+        """Moves the learning-rate schedules on by `samples`."""
+        for scheduler in self._schedulers.values():
+            scheduler.step(samples)
 
     def moments(self, shard: Shard) -> dict[str, Tensor]:
-        """Returns flat views of Adam's two moments for a shard, or nothing if the shard is frozen."""
+        """Returns flat views of Adam's two moments for a shard, or of Muon's one. A frozen shard has none."""
         if not shard.trainable:
             return {}
+        if shard.main in self._momenta:
+            return {"momentum": self._momenta[shard.main]}
         state = self._adams[shard.main].state[shard.main]
         if not state:  # Adam would create these in its first update.
             state.update({kind: torch.zeros_like(shard.main) for kind in _MOMENTS})
@@ -106,9 +106,43 @@ class Optimizer:
         """Divides and clips the gradients, in one pass, and updates. Call `gradient_norms` first."""
         clip = min(1.0, self._settings.clip_grad / (grad_norm + 1e-6)) if self._settings.clip_grad else 1.0
         scale_gradients((shard for shards in self.shards.values() for shard in shards), clip / targets)
-        for optimizer in self._optimizers.values():
-            optimizer.step_with_ready_grads()
+        for muon in self._muons:
+            muon.step(self._groups)
+        # Adam passes over weights without a gradient, and megatron-core then hands all of them to the model.
+        with _without_gradients(self._momenta):
+            for optimizer in self._optimizers.values():
+                optimizer.step_with_ready_grads()
         self.updates += 1
+
+
+@contextlib.contextmanager
+def _without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    gradients = {parameter: parameter.grad for parameter in parameters}
+    for parameter in gradients:
+        parameter.grad = None
+    yield
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
+
+
+def _scheduler(
+    settings: OptimizerSettings, horizon: Horizon, optimizer: MegatronOptimizer | None
+) -> OptimizerParamScheduler:
+    return OptimizerParamScheduler(
+        optimizer or SimpleNamespace(param_groups=[]),
+        init_lr=0.0,
+        max_lr=settings.lr,
+        min_lr=settings.min_lr,
+        lr_warmup_steps=horizon.warmup_samples,
+        lr_decay_steps=horizon.decay_samples,
+        lr_decay_style=settings.lr_decay_style,
+        wsd_decay_steps=horizon.wsd_decay_samples,
+        lr_wsd_decay_style=settings.lr_wsd_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=horizon.train_samples,
+        wd_incr_style="constant",
+    )
 
 
 # megatron-core would take Transformer Engine's or Apex's Adam if installed. Before version 2.18, the former skips
@@ -119,7 +153,7 @@ def _megatron_optimizer(settings: OptimizerSettings, name: str, module: Parallel
     config = OptimizerConfig(
         lr=rates["max_lr"],
         min_lr=rates["min_lr"],
-        weight_decay=settings.weight_decay,
+        weight_decay=settings.of_module(name).weight_decay,
         adam_beta1=settings.adam_beta1,
         adam_beta2=settings.adam_beta2,
         adam_eps=settings.adam_eps,

@@ -125,11 +125,12 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
     )
     run.frozen_models = frozen_models_of(run, starting_point, training=True)
     with activity("Building the optimizer"):
-        optimizer = run.optimizer = Optimizer(context, plan.horizon, model.modules)
+        optimizer = run.optimizer = Optimizer(context, plan, model.modules)
     if resumed:
         optimizer.updates = resumed.updates  # First, because Adam's state is created with it.
         optimizer.advance(resumed.progress.consumed_samples)
-        model.load_optimizer_state(optimizer)
+        if resumed.config.checkpoint.save_optimizer:  # Otherwise the plan has no step left.
+            model.load_optimizer_state(optimizer)
         run.bad_steps_in_a_row = resumed.bad_steps_in_a_row
         run.recent_losses.extend(resumed.recent_losses)
     return run

@@ -89,7 +89,10 @@ class Saver:
             self._wait()
             if self._settings.save and run.progress.step > self._saved_step:
                 self._save(in_background=False)
-                error.add_note(f"Step {run.progress.step} was saved, and the same command resumes from it.")
+                how = (
+                    "and the same command resumes from it" if self._settings.save_optimizer else "without the optimizer"
+                )
+                error.add_note(f"Step {run.progress.step} was saved, {how}.")
         except RunError as failure:
             error.add_note(f"Also: {failure}")
 
@@ -99,7 +102,7 @@ class Saver:
         run, started = self._run, time.perf_counter()
         self._wait()
         self._saved_step, self._saved_at = run.progress.step, time.monotonic()
-        trained = own_boxes(run.modules, run.optimizer, trainable=True)
+        trained = own_boxes(run.modules, run.optimizer, trainable=True, with_moments=self._settings.save_optimizer)
         has_frozen, link = self._frozen_state()
         frozen = own_boxes(run.modules, run.optimizer, trainable=False) + self._starting if has_frozen else None
         if in_background:

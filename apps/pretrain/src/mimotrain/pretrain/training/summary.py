@@ -20,6 +20,7 @@ from mimotrain.pretrain.training.run import Run
 def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> RunInfo:
     """Returns what hooks are told before the first step, with the summary lines. Every rank must call this."""
     valid = f", {len(run.valid_loader.corpus):,} held out" if run.valid_loader else ""
+    muon = "Muon with " if run.config.optimizer.type == "muon" else ""
     steps, samples = run.plan.horizon.train_iters, run.plan.horizon.train_samples
     parallel, grids = run.config.parallel, run.plan.rank_map.grids
     layouts = [f"language {_sizes(grids['language'])}"]
@@ -28,7 +29,7 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
     tier, *tier_notes = language.family.tier
     lines = (
         f"device  {run.world.device.type} x {run.world.size}, {str(run.context.dtype).removeprefix('torch.')}",
-        f"kernels {_kernels(run)}; {'fused' if run.optimizer.fused else 'plain'} AdamW",
+        f"kernels {_kernels(run)}; {muon}{'fused' if run.optimizer.fused else 'plain'} AdamW",
         f"layout  {'; '.join(layouts)}; {parallel.data_parallel}",
         f"model   {'; '.join(_parameter_counts(run))} parameters",
         f"tier    {tier}",
@@ -44,6 +45,7 @@ def run_info(run: Run, evaluation_is_owed: bool, hook_notes: Sequence[str]) -> R
         *(f"warning: {note}." for note in tier_notes),
         *_numerics(run),
         *_pretrained(run),
+        *_saving_notes(run),
         *_starting_point_notes(run, evaluation_is_owed),
         *_lora(run),
         *hook_notes,
@@ -156,6 +158,11 @@ def _lora(run: Run) -> Iterator[str]:
         yield f"lora    also trains the rows of {len(tokens):,} new token(s): {first}{', ...' if tokens[3:] else ''}"
     if language.lora and language.num_experts:
         yield "lora    leaves the routers and the routed experts as they are"
+
+
+def _saving_notes(run: Run) -> Iterator[str]:
+    if not run.config.checkpoint.save_optimizer:
+        yield "saves   weights alone, so a run that stops early cannot be resumed"
 
 
 def _starting_point_notes(run: Run, evaluation_is_owed: bool) -> Iterator[str]:

@@ -57,7 +57,8 @@ def print_plan(job: Job, plan: Plan, ranks_per_node: int | None) -> None:
     real_tokens = f"about {real:,} real tokens" if real else "--read-data counts the real tokens"
     console.print(f"\n{length} as samples x seq_length; {real_tokens}", soft_wrap=True)
     console.print(_batches_table(config, plan))
-    console.print(_rates_table(config, plan))
+    for module in (None, *config.optimizer.modules):
+        console.print(_rates_table(config, plan, module))
 
 
 def _table(*columns: str) -> Table:
@@ -88,8 +89,8 @@ def _micro_batches(config: Config, plan: Plan, size: int) -> str:
     return f"about {math.ceil(size / replicas):,} sample(s), in rows of up to {batch.micro_batch_tokens:,} tokens"
 
 
-def _rates_table(config: Config, plan: Plan) -> Table:
-    optimizer, horizon = config.optimizer, plan.horizon
+def _rates_table(config: Config, plan: Plan, module: str | None) -> Table:
+    optimizer, horizon = config.optimizer.of_module(module), plan.horizon_of(module)
     points = [(horizon.warmup_samples, f"reaches its peak of {optimizer.lr:g}")]
     if horizon.wsd_decay_samples:
         points.append((horizon.decay_samples - horizon.wsd_decay_samples, "starts to decay"))
@@ -98,7 +99,7 @@ def _rates_table(config: Config, plan: Plan) -> Table:
             points.append((horizon.decay_samples, f"drops from its inverse-square-root decay to {optimizer.min_lr:g}"))
     elif optimizer.lr_decay_style != "constant" and horizon.warmup_samples < horizon.train_samples:
         points.append((horizon.decay_samples, f"ends its {optimizer.lr_decay_style} decay at {optimizer.min_lr:g}"))
-    result = _table("after step", "after samples", "the learning rate")
+    result = _table("after step", "after samples", f"the learning rate of {module}" if module else "the learning rate")
     for samples, what in points:
         late = ", after the run has ended" if samples > horizon.train_samples else ""
         result.add_row(f"{plan.schedule.steps_to(samples):,}", f"{samples:,}", what + late)

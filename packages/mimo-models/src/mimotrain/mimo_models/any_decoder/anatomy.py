@@ -118,6 +118,15 @@ class Decoder:
                 found[path] = LinearLayer(path.rpartition(".")[2], shape, transposed)
         return found
 
+    @cached_property
+    def hidden_matrices(self) -> dict[str, int]:
+        """How many matrices a parameter holds, by its key: one for a linear layer, and one for each routed expert."""
+        found = {f"{path}.weight": 1 for path in self.linear_layers}
+        for key, each in self.model.named_parameters():
+            if ".experts." in key and each.dim() > 1 and not key.endswith("bias"):
+                found[key] = each.shape[:-2].numel()
+        return found
+
 
 def _weights_in_layers(modules: nn.ModuleList) -> int:
     tables = sum(each.weight.numel() for each in modules.modules() if isinstance(each, nn.Embedding))

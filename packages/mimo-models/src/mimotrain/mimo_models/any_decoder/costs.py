@@ -24,11 +24,16 @@ class MeasuredBlock:
     pair_flops: int
     channels: float
     """The inputs and outputs of the matrices that one token passes through."""
+    in_matrices: float
+    """The part of `size` that is in hidden matrices."""
     state_flops = 0
     reach = None
 
     def parameters(self, tp: int, ep: int = 1) -> tuple[float, float]:
         return self.size, 0
+
+    def matrix_weights(self, tp: int) -> float:
+        return self.in_matrices
 
     def saved_values(self, tp: int, cp: int, tiled: bool) -> float:
         return _SAVED_PER_CHANNEL * self.channels
@@ -52,7 +57,9 @@ def measured_blocks(decoder: Decoder, settings: LanguageSettings) -> list[Measur
     attending = sum(any(map(_attends, block.modules())) for block in decoder.blocks)
     pairs = 4 * settings.num_attention_heads * settings.head_size * attending
     size = sum(each.numel() for each in decoder.blocks.parameters())
-    return [MeasuredBlock(size // count, round(weights / count), pairs // count, channels / count)] * count
+    hidden = sum(decoder.model.get_parameter(key).numel() for key in decoder.hidden_matrices)
+    mean = MeasuredBlock(size // count, round(weights / count), pairs // count, channels / count, hidden / count)
+    return [mean] * count
 
 
 def _attends(module: nn.Module) -> bool:

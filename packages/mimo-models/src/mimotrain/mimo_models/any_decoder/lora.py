@@ -49,8 +49,8 @@ def add_adapters(chunk: TransformersModel, specs: TensorSpecs, lora: LoraSetting
         layer = chunk.get_submodule(path)
         for own, _ in layer.named_parameters():
             specs[f"{path}.layer.{own}"] = specs.pop(f"{path}.{own}")
-        specs[f"{path}.a"] = unsplit(name + LORA_A, lora.rank, kind.shape[1])
-        specs[f"{path}.b"] = unsplit(name + LORA_B, kind.shape[0], lora.rank)
+        specs[f"{path}.a"] = unsplit(name + LORA_A, lora.rank, kind.shape[1], hidden_matrices=1)
+        specs[f"{path}.b"] = unsplit(name + LORA_B, kind.shape[0], lora.rank, hidden_matrices=1)
         chunk.set_submodule(path, AdaptedLayer(layer, kind, lora))
     return specs
 

@@ -85,8 +85,12 @@ class TransformersModel(nn.Module):
         self.log_sum_exp, self.to_softmax = LogSumExp(), ToSoftmax()
 
     def tensor_specs(self) -> TensorSpecs:
+        shapes, matrices = (
+            {key: each.shape for key, each in self.model.named_parameters()},
+            self.anatomy.hidden_matrices,
+        )
         keys = self.anatomy.keys.items()
-        return {f"model.{key}": unsplit(name, *self.model.get_parameter(key).shape) for name, key in keys}
+        return {f"model.{key}": unsplit(name, *shapes[key], hidden_matrices=matrices.get(key, 0)) for name, key in keys}
 
     def numbered_layers(self) -> list[tuple[int, nn.Module]]:
         """Returns none, since no layout splits the layers, and so their dropout needs no seeds of its own."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..description import ModelDescription
 from ..layers.limits import LOGITS_AT_ONCE
-from .parameters import ParameterCount, encoder_parameters, language_parameters
+from .parameters import ParameterCount, encoder_matrices, encoder_parameters, language_matrices, language_parameters
 
 
 class Memory(NamedTuple):
@@ -44,6 +44,7 @@ def language_memory(
     wrapper: str = "distributed_optimizer",
     recompute_layers: int | None = None,
     virtual_layout: tuple[int, int] | None = None,
+    muon: bool = False,
 ) -> Memory:
     """Returns what a rank of `stage` needs for the language model, with sequence parallelism and full samples.
 
@@ -80,7 +81,8 @@ def language_memory(
     # An FSDP holds the embedding and the output layer whole, and gathers one layer while it computes another.
     tables = (1 if description.tied_embeddings else 2) * table
     gathered = tables + 2 * (sum(count) - tables) / settings.num_layers
-    return _with_state(count, dp * cp, ep, value_bytes, activations, wrapper, gathered)
+    matrices = language_matrices(description, tp, ep, pp, vpp, stage) if muon else None
+    return _with_state(count, matrices, dp * cp, ep, value_bytes, activations, wrapper, gathered)
 
 
 def encoder_memory(
@@ -94,6 +96,7 @@ def encoder_memory(
     recompute: bool,
     value_bytes: int,
     wrapper: str = "distributed_optimizer",
+    muon: bool = False,
 ) -> Memory:
     """Returns what a rank needs for an encoder that lies whole on one stage."""
     settings = description.settings.encoders[name]
@@ -103,16 +106,31 @@ def encoder_memory(
     features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
     count = encoder_parameters(description, name, tp)
-    return _with_state(count, replicas, 1, value_bytes, activations, wrapper, 2 * sum(count) / settings.used_layers)
+    matrices, gathered = (
+        encoder_matrices(description, name, tp) if muon else None,
+        2 * sum(count) / settings.used_layers,
+    )
+    return _with_state(count, matrices, replicas, 1, value_bytes, activations, wrapper, gathered)
 
 
 def _with_state(
-    count: ParameterCount, replicas: int, ep: int, value_bytes: int, activations: float, wrapper: str, gathered: float
+    count: ParameterCount,
+    with_muon: ParameterCount | None,
+    replicas: int,
+    ep: int,
+    value_bytes: int,
+    activations: float,
+    wrapper: str,
+    gathered: float,
 ) -> Memory:
     """`gathered` is the number of parameters that an FSDP holds whole at one time."""
-    parameters, trained = sum(count), count.trainable + count.experts
-    own = trained if wrapper == "ddp" else (count.trainable + count.experts * ep) / replicas
+
+    def share(of: ParameterCount) -> float:
+        return of.trainable + of.experts if wrapper == "ddp" else (of.trainable + of.experts * ep) / replicas
+
+    parameters, trained, own = sum(count), count.trainable + count.experts, share(count)
     if wrapper in ("torch_fsdp2", "megatron_fsdp"):
         parameters, trained = own + count.frozen / replicas + gathered, own + gathered * trained / parameters
-    # Gradients are fp32, as are Adam's two moments and, under bf16, the master weights.
-    return Memory(parameters * value_bytes, 4 * trained, own * (8 if value_bytes == 4 else 12), activations)
+    # Gradients are fp32, as are Adam's two moments, Muon's one and, under bf16, the master weights.
+    state = own * (8 if value_bytes == 4 else 12) - (4 * share(with_muon) if with_muon else 0)
+    return Memory(parameters * value_bytes, 4 * trained, state, activations)

@@ -4,6 +4,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..description import ModelDescription, layers_by_stage
+from ..families.base.decoder import BlockCosts
 from ..settings import LanguageSettings
 
 
@@ -25,9 +26,7 @@ def language_parameters(
     `slices` are those of bitwise numerics, for which the vocabulary is then padded.
     """
     settings = description.settings.language
-    width, in_order = settings.hidden_size, iter(settings.family.blocks)
-    chunks = [list(islice(in_order, count)) for count in layers_by_stage(settings.num_layers, pp * vpp)]
-    shares = [block.parameters(tp, ep) for chunk in chunks[stage::pp] for block in chunk]
+    width, shares = settings.hidden_size, [block.parameters(tp, ep) for block in _blocks(settings, pp, vpp, stage)]
     first, last = stage == 0, stage == pp - 1
     table = description.padded_vocab_size(slices or tp) * width / tp
     dense, held = sum(share for share, _ in shares), sum(experts for _, experts in shares)
@@ -39,6 +38,20 @@ def language_parameters(
     if settings.lora:  # Evenly over the stages. tp splits about half of an adapter.
         return ParameterCount(dense + held, adapter_weights(settings) * (1 + 1 / tp) / 2 / pp)
     return ParameterCount(dense + held, 0) if settings.frozen else ParameterCount(0, dense, held)
+
+
+def _blocks(settings: LanguageSettings, pp: int, vpp: int, stage: int) -> list[BlockCosts]:
+    in_order = iter(settings.family.blocks)
+    chunks = [list(islice(in_order, count)) for count in layers_by_stage(settings.num_layers, pp * vpp)]
+    return [block for chunk in chunks[stage::pp] for block in chunk]
+
+
+def language_matrices(description: ModelDescription, tp: int, ep: int, pp: int, vpp: int, stage: int) -> ParameterCount:
+    """Counts the trained weights among `language_parameters` that are in hidden matrices."""
+    settings, count = description.settings.language, language_parameters(description, tp, ep, pp, vpp, stage)
+    if not settings.trains_own_weights:
+        return count._replace(frozen=0)
+    return ParameterCount(0, sum(each.matrix_weights(tp) for each in _blocks(settings, pp, vpp, stage)), count.experts)
 
 
 def adapter_weights(settings: LanguageSettings) -> int:
@@ -54,3 +67,11 @@ def encoder_parameters(description: ModelDescription, name: str, tp: int) -> Par
     projector = (settings.family.projector_weights(out) + bias) / tp + (bias if settings.projector.type == "mlp" else 0)
     frozen = (tower if settings.frozen else 0) + (projector if settings.projector.frozen else 0)
     return ParameterCount(frozen + fixed, tower + projector - frozen)
+
+
+def encoder_matrices(description: ModelDescription, name: str, tp: int) -> ParameterCount:
+    """Counts the trained weights among `encoder_parameters` that are in hidden matrices."""
+    settings, out = description.settings.encoders[name], description.settings.language.hidden_size
+    tower = 0 if settings.frozen else settings.family.matrix_weights(tp)
+    projector = 0 if settings.projector.frozen else settings.family.projector_weights(out) / settings.family.slices(tp)
+    return ParameterCount(0, tower + projector)

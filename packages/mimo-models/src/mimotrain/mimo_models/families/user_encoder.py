@@ -105,6 +105,12 @@ class UserEncoder(ReplicatedTower):
         sizes = [(weight.numel(), weight.requires_grad) for weight in self.example.parameters()]
         return sum(size for size, learns in sizes if learns), sum(size for size, learns in sizes if not learns)
 
+    def matrix_weights(self, tp: int) -> float:
+        from ..parameters.plain_modules import hidden_matrices
+
+        learning = ((key, weight) for key, weight in self.example.named_parameters() if weight.requires_grad)
+        return sum(weight.numel() for key, weight in learning if hidden_matrices(self.example, key))
+
     def split_items(self, inputs: Inputs, lengths: list[int]) -> list[ItemTensors]:
         from ..standalone.own_classes import ROWS
 

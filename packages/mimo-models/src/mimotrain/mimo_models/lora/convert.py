@@ -57,9 +57,9 @@ def add_token_rows(chunk: LanguageModel, tokens: tuple[int, ...]) -> TensorSpecs
 def _adapter_specs(weight: TensorSpec, parts: list[str], rank: int) -> tuple[TensorSpec, TensorSpec]:
     """Returns A and B. B has the layer's rows, and those of a part without an adapter are padding."""
     layers = {name: name.removesuffix(".weight") for name in parts}
-    a = TensorSpec([(layer + LORA_A, rank) for layer in layers.values()], weight.row_shape)
+    a = TensorSpec([(layer + LORA_A, rank) for layer in layers.values()], weight.row_shape, hidden_matrices=1)
     sections = [(layers[name] + LORA_B if name in layers else None, rows) for name, rows in weight.sections]
-    b = TensorSpec(sections, (rank,), groups=weight.groups)
+    b = TensorSpec(sections, (rank,), groups=weight.groups, hidden_matrices=1)
     if weight.axis is None:
         return a, b
     return (a, replace(b, axis=0)) if weight.axis == 0 else (replace(a, axis=1), b)

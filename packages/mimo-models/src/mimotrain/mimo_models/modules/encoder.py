@@ -18,6 +18,7 @@ from ..families.base import user_code
 from ..families.base.media import Inputs, ItemTensors
 from ..families.base.towers import EncoderWithProjector
 from ..parameters.buffers import Buffer, Buffers, buffers_below, buffers_of, bytes_of, set_buffers
+from ..parameters.plain_modules import hidden_matrices
 from ..parameters.seeds import seed_for
 from ..parameters.tensors import TensorSpecs, unsplit
 from ..preprocessor import Preprocessor
@@ -63,7 +64,10 @@ class Encoder(torch.nn.Module, ABC):
 
     def tensor_specs(self) -> TensorSpecs:
         """Declares this stage's tensors."""
-        return {key: unsplit(name, *self.get_parameter(key).shape) for key, name in self.logical_names.items()}
+        return {
+            key: unsplit(name, *self.get_parameter(key).shape, hidden_matrices=hidden_matrices(self, key))
+            for key, name in self.logical_names.items()
+        }
 
     def numbered_layers(self) -> list[tuple[int, torch.nn.Module]]:
         """Returns the layers that a pipeline could move to another stage, each with its number in the whole encoder."""

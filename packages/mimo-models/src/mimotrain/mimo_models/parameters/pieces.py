@@ -25,6 +25,8 @@ class Piece:
     """The part of it that these rows hold."""
     rows: slice
     """The rows of the rank's tensor."""
+    matrix_rows: tuple[int, ...] = ()
+    """The rows of each matrix of a hidden linear layer that the logical parameter holds, one below the other."""
 
 
 def pieces_of(module: torch.nn.Module, specs: TensorSpecs, groups: ProcessGroupCollection) -> dict[str, list[Piece]]:
@@ -56,7 +58,9 @@ def tensor_pieces(spec: TensorSpec, tp: dist.ProcessGroup) -> Iterator[Piece]:
             if name and start < stop:
                 first = section_starts[name] + group * size + start - row
                 box = slice(first, first + stop - start), *across
-                yield Piece(name, shapes[name], box, slice(start - held.start, stop - held.start))
+                yield Piece(
+                    name, shapes[name], box, slice(start - held.start, stop - held.start), spec.matrix_rows(name)
+                )
             if name:
                 section_starts[name] += count
             row += size

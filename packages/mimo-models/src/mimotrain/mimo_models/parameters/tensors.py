@@ -28,6 +28,9 @@ class TensorSpec:
     """For routed experts, their number. Each has these rows, and a `*` in the names stands for its index."""
     whole_linear: bool = False
     """It is the weight of a linear layer, although tp does not split it."""
+    hidden_matrices: int = 0
+    """How many matrices of hidden linear layers each section holds, one below the other. Embeddings, the output layer,
+    routers, convolutions, norms and biases hold none."""
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -55,6 +58,11 @@ class TensorSpec:
     def is_linear(self) -> bool:
         return self.whole_linear or (self.is_matrix and self.axis is not None)
 
+    def matrix_rows(self, name: str) -> tuple[int, ...]:
+        """Returns the rows of each hidden matrix in the logical parameter `name`."""
+        count, inner = self.hidden_matrices, math.prod(self.row_shape[:-1])
+        return tuple(rows * inner // count for own, rows in self.sections if own == name for _ in range(count))
+
     def below(self, prefix: str) -> Self:
         return replace(self, sections=[(name and f"{prefix}.{name}", count) for name, count in self.sections])
 
@@ -67,7 +75,8 @@ def column_linear(
     key: str, inputs: int, outputs: Sequence[tuple[str, int]], *, bias: bool = False, groups: int | None = None
 ) -> dict[str, TensorSpec]:
     """Declares the layer `key`, whose outputs are split. It may fuse several logical layers."""
-    tensors = {f"{key}.weight": TensorSpec([(f"{name}.weight", size) for name, size in outputs], (inputs,), 0, groups)}
+    sections = [(f"{name}.weight", size) for name, size in outputs]
+    tensors = {f"{key}.weight": TensorSpec(sections, (inputs,), 0, groups, hidden_matrices=1)}
     if bias:
         tensors[f"{key}.bias"] = TensorSpec([(f"{name}.bias", size) for name, size in outputs], (), 0, groups)
     return tensors
@@ -75,7 +84,7 @@ def column_linear(
 
 def row_linear(key: str, name: str, inputs: int, outputs: int, *, bias: bool = False) -> dict[str, TensorSpec]:
     """Declares the layer `key`, whose inputs are split, under the logical `name`."""
-    tensors = {f"{key}.weight": TensorSpec([(f"{name}.weight", outputs)], (inputs,), axis=1)}
+    tensors = {f"{key}.weight": TensorSpec([(f"{name}.weight", outputs)], (inputs,), axis=1, hidden_matrices=1)}
     if bias:
         tensors[f"{key}.bias"] = unsplit(f"{name}.bias", outputs)
     return tensors
@@ -84,11 +93,11 @@ def row_linear(key: str, name: str, inputs: int, outputs: int, *, bias: bool = F
 def whole_linear(key: str, inputs: int, outputs: Sequence[tuple[str, int]]) -> dict[str, TensorSpec]:
     """Declares the layer `key`, which every rank has whole. It may fuse several logical layers."""
     sections = [(f"{name}.weight", size) for name, size in outputs]
-    return {f"{key}.weight": TensorSpec(sections, (inputs,), whole_linear=True)}
+    return {f"{key}.weight": TensorSpec(sections, (inputs,), whole_linear=True, hidden_matrices=1)}
 
 
-def unsplit(name: str, rows: int, *row_shape: int) -> TensorSpec:
-    return TensorSpec([(name, rows)], row_shape)
+def unsplit(name: str, rows: int, *row_shape: int, hidden_matrices: int = 0) -> TensorSpec:
+    return TensorSpec([(name, rows)], row_shape, hidden_matrices=hidden_matrices)
 
 
 def in_slices(tensors: TensorSpecs, slices: int) -> TensorSpecs:

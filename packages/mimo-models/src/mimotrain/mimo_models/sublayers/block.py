@@ -65,6 +65,11 @@ class Block:
         split, whole, experts = self._sizes
         return split / tp + whole, experts / (tp * ep)
 
+    def matrix_weights(self, tp: int) -> float:
+        """Returns the hidden matrices' part of `parameters`' first figure."""
+        matrices = [tensor for tensor in self.tensors.values() if tensor.hidden_matrices and not tensor.experts]
+        return sum(tensor.size / (1 if tensor.axis is None else tp) for tensor in matrices)
+
     @cached_property
     def transformers_keys(self) -> dict[str, str]:
         """transformers' key for each logical parameter, both inside the block."""

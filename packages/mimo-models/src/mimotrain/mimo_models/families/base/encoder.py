@@ -103,6 +103,10 @@ class EncoderFamily(ModuleFamily["EncoderSettings"]):
     def parameters(self, tp: int) -> tuple[float, float]:
         """Returns how many of a rank's parameters can learn, and how many never do. The projector's are left out."""
 
+    def matrix_weights(self, tp: int) -> float:
+        """Returns how many of a rank's parameters that can learn are in hidden matrices."""
+        return self.settings.used_layers * self.block.matrix_weights(self.slices(tp))
+
     def saved_values(self, tp: int) -> float:
         """Returns the values per token that a block keeps for the backward pass, on one rank."""
         width = self.settings.hidden_size
