@@ -6,6 +6,7 @@ import random
 import re
 import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -132,3 +133,17 @@ def test_a_mistake_in_the_data_is_one_message(tmp_path):
     (tmp_path / "train-1-0.png").unlink()
     result = run("train", job, "--nproc", 2, cwd=tmp_path, status=2)
     assert result.stderr.count("train-1-0.png") == 1 and "Traceback" not in result.stderr
+
+
+@pytest.mark.long
+def test_the_manual_s_sweep_gives_each_rate_a_folder_and_can_be_run_again(tmp_path):
+    text = (Path(__file__).parents[2] / "docs/configs.md").read_text()
+    [loop] = re.findall(r"```sh\n(for lr in .*?)```", text, re.DOTALL)
+    script = loop.replace("train text", "train text train.train_iters=2")
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for finished in (0, 3):
+        result = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True)
+        assert (result.returncode, result.stdout.count(b"already finished")) == (0, finished), result.stderr
+    for lr in ("1e-3", "3e-3", "1e-2"):
+        assert load_config(tmp_path / f"runs/sweep/lr-{lr}/config.yaml").optimizer.lr == float(lr)
+    assert "optimizer.lr" in (tmp_path / "report.html").read_text()

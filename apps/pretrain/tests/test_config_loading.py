@@ -240,7 +240,8 @@ def test_schedules_that_do_not_fit_are_refused(load):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("optimizer.type=sgd", "has no choice of optimizer: it is AdamW.$"),
+        ("optimizer.name=sgd", "has AdamW and Muon alone, which optimizer.type chooses.$"),
+        ("optimizer.type=sgd", "'adamw' or 'muon'"),
         ("model.language.lora.dropout=0.1", "has plain LoRA alone"),
         ("train.num_train_epochs=2", "Here it is train.train_epochs.$"),
         ("train.type=sft", "The keys here are train_iters"),

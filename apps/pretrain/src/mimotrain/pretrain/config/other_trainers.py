@@ -73,7 +73,7 @@ RENAMED = {
 }
 KEPT = {name: f"{section}{name}" for section, names in _SAME_NAME.items() for name in names.split()}
 _NOT_IMPLEMENTED = {
-    "has no choice of optimizer: it is AdamW": """optimizer.type optimizer.name optimizer.optimizer optimizer.class
+    "has AdamW and Muon alone, which optimizer.type chooses": """optimizer.name optimizer.optimizer optimizer.class
         optimizer.kind optim optim_type optimizer_type momentum sgd_momentum nesterov amsgrad muon""",
     "has no fp16 or fp8, and so no loss scaling: precision is fp32 or bf16": """fp8 fp8_format fp8_recipe loss_scale
         initial_loss_scale fp8_margin fp8_param_gather fp8_amax_history_len fp8_amax_compute_algo""",
@@ -114,6 +114,7 @@ _OUR_KEYS = {
     "batch.global_batch_size, from which the accumulation follows": "gradient_accumulation_steps",
     "parallel.recompute_granularity=full": "gradient_checkpointing activation_checkpointing",
     "checkpoint.save_interval": "save_steps",
+    "checkpoint.save_optimizer=false": "save_only_model no_save_optim",
     "checkpoint.keep_last": "save_total_limit",
     "data.seq_length": "max_length max_seq_length cutoff_len",
     "model.language.lora.rank": "lora.r lora_r lora_rank",
