@@ -5,7 +5,7 @@ from mimotrain import data_collate
 
 LAYERS = [
     *("settings", "memory", "fingerprint", "modalities", "sample", "readers", "sources", "records", "chat", "index"),
-    *("sample_order", "corpus", "bad_records", "batching"),
+    *("sample_order", "corpus", "held_out", "bad_records", "batching"),
 ]
 
 

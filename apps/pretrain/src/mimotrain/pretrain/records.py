@@ -93,7 +93,7 @@ class Example:
 
 @dataclass(frozen=True)
 class EvalRecord:
-    """One pass over `data.valid`."""
+    """One pass over the held-out samples."""
 
     step: int
     valid_loss: float

@@ -1,7 +1,7 @@
 """Turns data files into packed micro-batches.
 
 The data goes through the folders in this order, and each imports only those before it: `modalities`, `readers`,
-`sources`, `records`, `chat`, `index`, then `corpus.py` and `batching`.
+`sources`, `records`, `chat`, `index`, then `corpus.py`, `held_out.py` and `batching`.
 """
 
 import lazy_loader

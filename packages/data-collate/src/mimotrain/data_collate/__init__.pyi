@@ -19,6 +19,7 @@ from .chat.variables import variable_warnings as variable_warnings
 from .corpus import Corpus as Corpus
 from .corpus import open_corpus as open_corpus
 from .fingerprint import Fingerprint as Fingerprint
+from .held_out import held_out_of as held_out_of
 from .memory import DataMemoryError as DataMemoryError
 from .modalities.media_encoder import ItemLayout as ItemLayout
 from .modalities.media_encoder import MediaEncoder as MediaEncoder

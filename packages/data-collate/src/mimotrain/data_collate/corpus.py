@@ -21,6 +21,7 @@ from .index.reading import Index, Section, read_sections
 from .index.store import Store
 from .modalities.media_encoder import MediaEncoder
 from .readers.base import RecordReader
+from .readers.megatron import MegatronReader
 from .records.kept_columns import as_number
 from .sample import Sample, padding_sample
 from .sample_order import blended_ids, sample_ids, shares_of
@@ -54,6 +55,8 @@ class Corpus:
         self.has_videos = bool(store.manifest["videos"])
         self.has_pairs = bool(store.manifest["pairs"])
         """Whether its samples are pairs of a chosen and a rejected answer. Otherwise none is."""
+        self.left_out = 0
+        """Of held-out data, the samples that `max_valid_samples` has cut."""
         self._store = store
         self._sections = read_sections(store, settings.seq_length)
         self._starts = list(accumulate((section.count for section in self._sections), initial=0))
@@ -121,17 +124,24 @@ class Corpus:
     def check(self) -> None:
         """Raises DataError if the index shows that training cannot start."""
         bad = self.index.bad
-        for source, ids in self.sources:
+        for (source, ids), held_out in zip(self.sources, self._store.manifest.get("held_out_sizes", ()), strict=False):
+            if held_out and not ids:
+                raise DataError(
+                    f"data.valid_fraction, {self.settings.valid_fraction:g}, leaves nothing of {source} to train on. "
+                    "Lower it, or name held-out data in data.valid.\nRecords that share their media or their prompt "
+                    "are held out together, and so is a short text file."
+                )
+        for name, ids in self._checked_parts():
             if not ids:
-                raise DataError(f"{source} is empty: it holds no records and no text.")
+                raise DataError(f"{name} is empty: it holds no records and no text.")
             if not self.index.lengths[ids.start : ids.stop].any():
                 # Skipping cannot help here, so it is not suggested.
-                raise DataError(f"{source} has no usable record.\n{_first_causes(map(bad.__getitem__, ids), len(ids))}")
+                raise DataError(f"{name} has no usable record.\n{_first_causes(map(bad.__getitem__, ids), len(ids))}")
         self.check_skipping_allowed(bad)
         self.check_skipped(())
-        for source, ids in self.sources:
+        for name, ids in self._checked_parts():
             if not self.index.targets[ids.start : ids.stop].any():
-                raise DataError(f"{source} has no targets to learn from: no usable conversation has an answer.")
+                raise DataError(f"{name} has no targets to learn from: no usable conversation has an answer.")
 
     def check_skipped(self, sample_ids: Collection[int]) -> None:
         """Raises DataError if these records, with those that the index marks, are more than `max_bad_records`.
@@ -151,6 +161,10 @@ class Corpus:
         if bad and self.settings.on_bad_record == "error":
             causes = _first_causes((bad[sample_id] for sample_id in sorted(bad)), len(bad))
             raise DataError(f"{causes}\nTo train without bad records, set data.on_bad_record=skip.")
+
+    def _checked_parts(self) -> list[tuple[str, range]]:
+        """Returns the names and the ids of what must each have something to learn from."""
+        return [(str(source), ids) for source, ids in self.sources]
 
     def _locate(self, sample_id: int) -> tuple[Section, int]:
         if not 0 <= sample_id < len(self):
@@ -176,12 +190,15 @@ def open_corpus(
     While the index is built, here or by another process, `progress` is called with what is being done, how much is
     done, and the total, which is 0 if it is unknown. Without it, a terminal shows a bar.
     With `pairs`, every record must hold a chosen and a rejected answer, and becomes one sample with a `fork`.
+    Under `settings.valid_fraction`, the corpus has only the training samples. `held_out_of` gives the others.
     """
     sources = list_sources(source)
     warnings = variable_warnings(tokenizer, settings.chat_template_kwargs)
     found = [(each, find_data_files(each, settings, warnings.append)) for each in sources]
     if pairs or settings.keep_columns:
         _require_records(found, "`objective.type: dpo`" if pairs else "data.keep_columns")
+    if settings.valid_fraction:
+        _refuse_token_files(found)
     with _terminal_bar() as bar:
         report = bar if progress is None else progress
         store = cached_store(
@@ -207,6 +224,15 @@ def _require_records(sources: SourceFiles, setting: str) -> None:
         for file in files:
             if not isinstance(file.reader, RecordReader):
                 raise DataError(f"{setting} needs records, but {file.name} is plain text or its tokens.")
+
+
+def _refuse_token_files(sources: SourceFiles) -> None:
+    for file in (file for _, files in sources for file in files):
+        if isinstance(file.reader, MegatronReader):
+            raise DataError(
+                f"data.valid_fraction cannot hold documents out of {file.name}, because a .bin/.idx pair is read in "
+                "place. Name another pair in data.valid, of which data.max_valid_samples can take a part."
+            )
 
 
 def _first_causes(causes: Iterable[str], count: int) -> str:

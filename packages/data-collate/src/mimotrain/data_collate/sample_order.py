@@ -27,7 +27,7 @@ def sample_ids(seed: int, size: int, consumed: int, count: int) -> list[int]:
 def _shuffled(seeds: Words, sizes: Words, places: Words) -> Words:
     """Returns the id at each of `places`, in the order that its seed gives a set of its size."""
     epochs, ids = np.divmod(places, sizes)
-    keys = _mix(_mix(seeds) + epochs)
+    keys = mix(mix(seeds) + epochs)
     bits = np.searchsorted(np.uint64(1) << np.arange(64, dtype=np.uint64), sizes - np.uint64(1), side="right")
     half_bits = ((bits + 1) // 2).astype(np.uint64)
     # The network permutes a range of up to four times the size. Applying it again to the ids that land outside,
@@ -79,13 +79,13 @@ def _feistel(values: Words, keys: Words, shift: Words) -> Words:
     mask: Words = np.left_shift(np.uint64(1), shift) - np.uint64(1)
     left, right = values >> shift, values & mask
     for _ in range(_ROUNDS):
-        keys = _mix(keys)
+        keys = mix(keys)
         # Added, not xored: xor reaches only the even permutations, which shows in small sets.
-        left, right = right, np.bitwise_and(left + _mix(right ^ keys), mask)
+        left, right = right, np.bitwise_and(left + mix(right ^ keys), mask)
     return left << shift | right
 
 
-def _mix(words: Words) -> Words:
+def mix(words: Words) -> Words:
     """SplitMix64. Written out because a library's generator may change its stream, and with it a resumed run."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

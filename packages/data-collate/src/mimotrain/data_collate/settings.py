@@ -137,6 +137,12 @@ class DataSettings(_Settings):
     valid: SteersTraining[Sources | None] = None
     """Held-out data, in the same forms as `train`, without weights."""
 
+    valid_fraction: ChoosesSamples[Annotated[float, Field(gt=0, lt=1)] | None] = None
+    """In place of `valid`: holds about this share of `train` out, by a hash of each record's media, prompt or text."""
+
+    max_valid_samples: SteersTraining[PositiveInt | None] = None
+    """Evaluates at most this many of the held-out samples, chosen by a hash. The others are not trained on either."""
+
     media_root: ChoosesSamples[str | None] = None
     """The folder that media paths are relative to. By default, the folder of the file that names them."""
 
@@ -221,6 +227,19 @@ class DataSettings(_Settings):
         if value and any(source.weight for source in list_sources(value)):
             raise ValueError("weights have no effect here, because evaluation reads every sample once. Remove them")
         return value
+
+    @model_validator(mode="after")
+    def _check_held_out(self) -> Self:
+        if self.valid and self.valid_fraction:
+            raise ValueError("data.valid and data.valid_fraction each say what is held out. Remove one of them")
+        if self.max_valid_samples and not self.held_out_from:
+            raise ValueError("max_valid_samples has nothing to limit. Set data.valid or data.valid_fraction")
+        return self
+
+    @property
+    def held_out_from(self) -> Sources | None:
+        """The sources that the held-out samples come from, if there are any."""
+        return self.train if self.valid_fraction else self.valid
 
 
 def _parse_source(entry: object, where: str) -> str | Source:

@@ -58,8 +58,12 @@ def check_found(checkpoint: Checkpoint, config: Config, *sections: str) -> None:
             )
 
 
+def held_out_name(config: Config) -> str:
+    return "the held-out part of data.train" if config.data.valid_fraction else "data.valid"
+
+
 def held_out_changes(checkpoint: Checkpoint, corpus: Corpus) -> str:
-    """Returns how a corpus differs from the run's data.valid, or "" if it does not or the checkpoint cannot tell."""
+    """Returns how a corpus differs from the run's held-out data, or "" if it does not or the run cannot tell."""
     if not (then := checkpoint.manifest.valid_fingerprint):
         return ""
     digests = functools.cache(lambda: np.fromfile(checkpoint.path / VALID_DIGESTS, np.uint64))
@@ -69,11 +73,12 @@ def held_out_changes(checkpoint: Checkpoint, corpus: Corpus) -> str:
 def held_out_check(
     checkpoint: Checkpoint, config: Config, overridden: Collection[str]
 ) -> Callable[[Corpus], None] | None:
-    """Returns what raises unless a corpus is the run's data.valid, or None if overrides name other data."""
-    if any(key == "data" or key.startswith("data.valid") for key in overridden):
+    """Returns what raises unless a corpus is the run's held-out data, or None if overrides name other data."""
+    source_key = "data.train" if config.data.valid_fraction else "data.valid"
+    if any(key == "data" or key.startswith(("data.valid", source_key)) for key in overridden):
         return None
-    check_found(checkpoint, config, "data.valid", "data.media_root")
-    paths = {key: path for key, path in paths_in(config).items() if key.startswith("data.valid")}
+    check_found(checkpoint, config, source_key, "data.media_root")
+    paths = {key: path for key, path in paths_in(config).items() if key.startswith(source_key)}
     places = checkpoint.manifest.places
     if not places and is_first_rank() and any(exists(path) and not os.path.isabs(path) for path in paths.values()):
         print("warning: data.valid is from the working directory, and this older run cannot check it.", file=sys.stderr)
@@ -85,8 +90,8 @@ def held_out_check(
     def check(corpus: Corpus) -> None:
         if causes := held_out_changes(checkpoint, corpus):
             raise ConfigError(
-                f"data.valid is not what the run was evaluated on: {causes}.\n"
-                "Add data.valid=PATH, to say where the run's data is or to score this all the same."
+                f"{held_out_name(config)} is not what the run was evaluated on: {causes}.\n"
+                f"Add {source_key}=PATH, to say where the run's data is or to score this all the same."
             )
 
     return check
@@ -106,6 +111,9 @@ def resume_data(checkpoint: Checkpoint, config: Config, loader: StepLoader) -> t
         causes, now_bad, now_good = corpus.fingerprint.changes_since(
             manifest.data_fingerprint, corpus.record_digests, digests
         )
+    fraction, fraction_then = (each.data.valid_fraction or "not set" for each in (config, manifest.config))
+    if causes and fraction != fraction_then:
+        causes.insert(0, f"data.valid_fraction is {fraction}, and was {fraction_then}")
     if causes and not config.checkpoint.allow_other_data:
         raise ConfigError(
             f"data.train does not give the samples that {config.output_dir} was trained on: {_listed(causes)}.\n"

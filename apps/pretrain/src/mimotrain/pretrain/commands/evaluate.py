@@ -1,4 +1,4 @@
-"""Evaluate a run's newest checkpoint, or a config's model before training, on data.valid. Prints one line of JSON."""
+"""Evaluate a run's newest checkpoint, or a config's model before training, on held-out data. Prints a line of JSON."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mimotrain import pgroups
 from mimotrain.data_collate import list_sources
+from mimotrain.pretrain.checkpoints.places import Places
 from mimotrain.pretrain.checkpoints.run_config import load_config
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.commands.arguments import (
@@ -29,7 +30,7 @@ from mimotrain.pretrain.terminal import is_first_rank, printable
 
 _NEW_TOKENS = 256
 _USED_CODE = (Code.ENCODERS, Code.PROJECTORS, Code.VALID_PREPROCESS)
-_USED_KEYS = r"data\.(?!train)|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise|objective"
+_USED_KEYS = r"data\.|batch\.micro_batch_(size|tokens)|parallel|precision|numerics|bitwise|objective"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
         check_config_file(args, str(args.run), config, _USED_CODE)
     else:
         checkpoint, config = open_checkpoint(args, _USED_KEYS, _USED_CODE)
-    if not config.data.valid:
+        _refuse_unread_training_data(checkpoint, config, args.overrides)
+    if not config.data.held_out_from:
         raise ConfigError(f"{args.run} has no held-out data. Add data.valid=PATH.")
     rank_map = pgroups.RankMap.of(config.parallel, rank_count(args), module_shapes(config.model))
     path = _predictions_file(args, checkpoint, config, rank_map) if decoding else None
@@ -67,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         return pgroups.launch_ranks("mimotrain.pretrain", arguments, args.nproc)
 
     if is_first_rank():
-        for warning in _numerics_warnings(config, args.overrides):
+        for warning in (*_numerics_warnings(config, args.overrides), *_fraction_warnings(checkpoint, config)):
             print(warning, file=sys.stderr)
     warn_of_unused_batch_size(args, config)
     with loading_libraries():
@@ -88,9 +90,25 @@ def run(args: argparse.Namespace) -> int:
             line |= scores(predictions) | {"predictions": str(path)}
             for warning in score_warnings(predictions):
                 print(warning, file=sys.stderr)
-        data = [source.data_files or str(source) for source in list_sources(anchored(config).data.valid or ())]
+        data = [source.data_files or str(source) for source in list_sources(anchored(config).data.held_out_from or ())]
         print(json.dumps({**line, "data": data}))
     return 0
+
+
+def _refuse_unread_training_data(checkpoint: Checkpoint, config: Config, overrides: Sequence[str]) -> None:
+    """Raises for an override of `data.train`, unless the held-out samples are a part of that."""
+    if config.data.valid_fraction or not any(key.startswith("data") for key in parse_overrides(overrides)):
+        return
+    if config.data.train != Places.of(checkpoint).found(checkpoint.manifest.config).data.train:
+        raise ConfigError("data.train does nothing in eval. To score other data, add data.valid=PATH.")
+
+
+def _fraction_warnings(checkpoint: Checkpoint | None, config: Config) -> Iterator[str]:
+    if checkpoint and (config.data.valid_fraction or 0) > (then := checkpoint.manifest.config.data.valid_fraction or 0):
+        yield (
+            f"warning: data.valid_fraction is {config.data.valid_fraction:g}, but the run held out {then:g} of its "
+            "data.train. So it may have been trained on samples that are scored here."
+        )
 
 
 def _numerics_warnings(config: Config, overrides: Sequence[str]) -> Iterator[str]:

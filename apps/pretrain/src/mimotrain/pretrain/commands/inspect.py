@@ -24,17 +24,20 @@ def run(args: argparse.Namespace) -> int:
     with loading_libraries():
         from mimotrain.data_collate import DataError
         from mimotrain.pretrain.data.inputs import media_encoders, tokenizer_of
-        from mimotrain.pretrain.data.loader import data_warnings, open_source
+        from mimotrain.pretrain.data.loader import data_warnings, open_held_out, open_source
         from mimotrain.pretrain.views import inspect as view
 
     tokenizer = tokenizer_of(config)
     encoders = media_encoders(config, tokenizer)
-    stops = []
-    for key, source in (("data.train", config.data.train), ("data.valid", config.data.valid)):
-        if not source:
-            continue
+    stops, train = [], None
+    for key in ("data.train", "data.valid_fraction" if config.data.valid_fraction else "data.valid"):
         try:
-            corpus = open_source(source, config, tokenizer, encoders, check=False)
+            if key == "data.train":
+                corpus = train = open_source(config.data.train, config, tokenizer, encoders, check=False)
+            elif config.data.valid or (config.data.valid_fraction and train is not None):
+                corpus = open_held_out(config, tokenizer, encoders, train, check=False)
+            else:
+                continue
             view.print_sources(key, corpus)
             for warning in data_warnings(corpus, training=key == "data.train"):
                 print(f"  {printable(warning)}")

@@ -59,9 +59,10 @@ def _named_code(config: Config) -> Iterator[tuple[Code, str, str]]:
     for key, name in config.model.user_classes.items():
         is_encoder = key.count(".") == 3
         yield Code.ENCODERS if is_encoder else Code.PROJECTORS, key, name
+    held_out_key = "data.train" if config.data.valid_fraction else "data.valid"
     for kind, key, sources in [
         (Code.TRAIN_PREPROCESS, "data.train", config.data.train),
-        (Code.VALID_PREPROCESS, "data.valid", config.data.valid),
+        (Code.VALID_PREPROCESS, held_out_key, config.data.held_out_from),
     ]:
         for number, source in enumerate(list_sources(sources or ())):
             if source.preprocess:

@@ -34,9 +34,9 @@ class TrainSettings(Section):
     train_tokens: PositiveCount | None = None
     """Length of the run in tokens, counted as samples x data.seq_length and rounded up to a whole step."""
     train_epochs: PositiveFloat | None = None
-    """Length of the run as a multiple of the samples in data.train, rounded up to a whole step."""
+    """Length of the run as a multiple of the training samples, rounded up to a whole step."""
     eval_interval: PositiveCount | None = None
-    """Steps between evaluations of data.valid. The final step is always evaluated."""
+    """Steps between evaluations of the held-out data. The final step is always evaluated."""
     log_interval: PositiveCount = 1
     """Steps between training lines. The last step is always logged."""
     exit_interval: PositiveCount | None = None
@@ -223,8 +223,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        if self.train.eval_interval and not self.data.valid:
-            raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid, or remove the interval")
+        if self.train.eval_interval and not self.data.held_out_from:
+            raise ValueError("train.eval_interval has nothing to evaluate. Set data.valid or data.valid_fraction")
         if self.objective.type == "dpo" and self.parallel.data_parallel == "megatron_fsdp":
             raise ValueError("megatron_fsdp cannot run dpo's reference. Use parallel.data_parallel=torch_fsdp2")
         if self.objective.type == "distill" and (why := self.model.language.family.whole_because):

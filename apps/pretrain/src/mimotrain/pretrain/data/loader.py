@@ -7,7 +7,17 @@ from functools import partial
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from mimotrain.data_collate import Corpus, MediaEncoder, Share, Sources, StepData, list_sources, load_steps, open_corpus
+from mimotrain.data_collate import (
+    Corpus,
+    MediaEncoder,
+    Share,
+    Sources,
+    StepData,
+    held_out_of,
+    list_sources,
+    load_steps,
+    open_corpus,
+)
 from mimotrain.mimo_models import Flops
 from mimotrain.pgroups import World
 from mimotrain.pretrain.activity import activity
@@ -44,6 +54,25 @@ def open_source(
             progress=work.report,
             pairs=pairs,
         )
+
+
+def open_held_out(
+    config: Config,
+    tokenizer: PreTrainedTokenizerFast,
+    encoders: Mapping[str, MediaEncoder],
+    train: Corpus | None = None,
+    *,
+    check: bool = True,
+) -> Corpus:
+    """Opens the samples that the config evaluates. Under `data.valid_fraction`, `train` spares opening that again."""
+    assert config.data.held_out_from
+    if train is None or not config.data.valid_fraction:
+        corpus = held_out_of(open_source(config.data.held_out_from, config, tokenizer, encoders, check=False))
+    else:
+        corpus = held_out_of(train)
+    if check:
+        corpus.check()
+    return corpus
 
 
 def data_warnings(corpus: Corpus, *, training: bool) -> list[str]:

@@ -11,7 +11,7 @@ from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints.store import Checkpoint
 from mimotrain.pretrain.config import Config, ConfigError
 from mimotrain.pretrain.data.inputs import flops_of
-from mimotrain.pretrain.data.loader import StepLoader, data_warnings, open_source
+from mimotrain.pretrain.data.loader import StepLoader, data_warnings, open_held_out
 from mimotrain.pretrain.inference.answers import Answerer, Question
 from mimotrain.pretrain.inference.decoding import Decoding
 from mimotrain.pretrain.inference.media_keys import keys_of_sample
@@ -33,14 +33,13 @@ def evaluate_model(
     decoding: Decoding | None = None,
     check_data: Callable[[Corpus], None] | None = None,
 ) -> tuple[EvalRecord, list[Prediction]]:
-    """Returns the scores on all of `data.valid` and, given a way of `decoding`, generated answers.
+    """Returns the scores on all held-out samples and, given a way of `decoding`, generated answers.
 
     Without a checkpoint, the model is the one that the config starts from. Every rank must call this.
     """
-    assert config.data.valid
     session = load_session(checkpoint, config, for_loss=True)
     share, tokenizer = session.context.share(session.objective), session.tokenizer
-    corpus = open_source(config.data.valid, config, tokenizer, session_encoders(session))
+    corpus = open_held_out(config, tokenizer, session_encoders(session))
     if check_data:
         check_data(corpus)
     if session.world.rank == 0:
@@ -84,7 +83,7 @@ def predict(session: Session, loader: StepLoader, decoding: Decoding) -> list[Pr
                 row.update(columns("prediction", reader.read(asked, tokens)), whole=whole)
         found = {sample_id: each for theirs in world.all_gather(found).values() for sample_id, each in theirs.items()}
     if not (predictions := [each for sample_id in sorted(found) for each in found[sample_id]]):
-        raise DataError("--generate has nothing to answer: data.valid holds no conversations.")
+        raise DataError("--generate has nothing to answer: the held-out data holds no conversations.")
     return predictions
 
 

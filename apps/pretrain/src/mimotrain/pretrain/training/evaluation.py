@@ -1,4 +1,4 @@
-"""Measures the model on the whole of `data.valid`."""
+"""Measures the model on all held-out samples."""
 
 from collections import Counter
 from collections.abc import Iterator

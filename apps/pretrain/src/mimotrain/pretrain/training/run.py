@@ -8,7 +8,6 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mimotrain import pgroups
-from mimotrain.data_collate import Sources
 from mimotrain.mimo_models import ModelDescription
 from mimotrain.pretrain.activity import activity
 from mimotrain.pretrain.checkpoints import store
@@ -17,12 +16,18 @@ from mimotrain.pretrain.checkpoints.frozen_models import frozen_models_of
 from mimotrain.pretrain.checkpoints.kept_files import with_sources
 from mimotrain.pretrain.checkpoints.loading import load_model, shared_content_check
 from mimotrain.pretrain.checkpoints.places import Places
-from mimotrain.pretrain.checkpoints.same_data import check_found, held_out_changes, resume_data, with_trained_variables
+from mimotrain.pretrain.checkpoints.same_data import (
+    check_found,
+    held_out_changes,
+    held_out_name,
+    resume_data,
+    with_trained_variables,
+)
 from mimotrain.pretrain.checkpoints.same_objective import resume_objective
 from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
 from mimotrain.pretrain.config import Config, ConfigError, Plan
 from mimotrain.pretrain.data.inputs import flops_of, media_encoders, tokenizer_of
-from mimotrain.pretrain.data.loader import StepLoader, open_source
+from mimotrain.pretrain.data.loader import StepLoader, open_held_out, open_source
 from mimotrain.pretrain.records import Progress, RunError
 from mimotrain.pretrain.runtime.objective import Objective
 from mimotrain.pretrain.runtime.optimizer import Optimizer
@@ -88,19 +93,19 @@ def set_up(config: Config, world: pgroups.World, objective: Objective, groups: P
         encoders = media_encoders(with_copies, tokenizer, starting_buffers(starting_point))
 
     share, flops = context.share(objective), flops_of(with_copies, tokenizer)
-
-    def open_loader(source: Sources) -> StepLoader:
-        return StepLoader(open_source(source, config, tokenizer, encoders), share, world, flops)
-
-    train, valid = open_loader(config.data.train), open_loader(config.data.valid) if config.data.valid else None
+    train, valid = StepLoader(open_source(config.data.train, config, tokenizer, encoders), share, world, flops), None
+    if config.data.held_out_from:
+        valid = StepLoader(open_held_out(config, tokenizer, encoders, train.corpus), share, world, flops)
     plan = starting_point.plan(config, world.size, len(train.corpus))
     has_other_data = has_same_valid = False
     if resumed and starting_point.checkpoint:
         has_other_data, warnings = resume_data(starting_point.checkpoint, config, train)
         data_notes += warnings
         if valid and (causes := held_out_changes(starting_point.checkpoint, valid.corpus)):
-            data_notes.append(f"warning: data.valid is not what the run was evaluated on so far: {causes}.")
-        elif valid and resumed.config.data.valid:
+            data_notes.append(
+                f"warning: {held_out_name(config)} is not what the run was evaluated on so far: {causes}."
+            )
+        elif valid and resumed.config.data.held_out_from:
             has_same_valid = True
 
     model = load_model(context, tokenizer, starting_point, training=True)

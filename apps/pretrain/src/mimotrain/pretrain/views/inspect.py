@@ -17,7 +17,8 @@ _SPAN_CHARACTERS = 600
 
 
 def print_sources(key: str, corpus: Corpus) -> None:
-    print(f"{key}: {len(corpus):,} samples")
+    cut = f", and {corpus.left_out:,} that data.max_valid_samples leaves out" if corpus.left_out else ""
+    print(f"{key}: {len(corpus):,} samples{cut}")
     for number, (source, ids) in enumerate(corpus.sources):
         share = f", {float(corpus.shares[number]):.1%} of the blend" if corpus.shares else ""
         print(f"  {printable(str(source))}: {len(ids):,}{share}")

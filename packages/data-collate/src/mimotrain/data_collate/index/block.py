@@ -13,6 +13,8 @@ from ..modalities.files import MediaFile, Span
 from ..sample import Sample, padding_sample
 from .store import Columns
 
+_LAST_LOT = b"\xff" * 8
+
 
 class IndexBlock:
     """The columns of some consecutive samples. Sample ids and token positions count from its start."""
@@ -30,14 +32,22 @@ class IndexBlock:
         media_root: str = "",
         exchange: object = None,
         kept: Mapping[str, object] | None = None,
+        text: str = "",
     ) -> None:
-        """Adds a sample. Its digest has the paths of its media from `media_root` on, which ends in a separator."""
-        columns = self.columns
+        """Adds a sample. Its digest has the paths of its media from `media_root` on, which ends in a separator.
+
+        Its lot, by which `data.max_valid_samples` chooses, has its `text` in place of its tokens, if that is given.
+        Models with different tokenizers then get the same choice.
+        """
+        columns, names = self.columns, [_lasting_name(item.file, media_root) for item in sample.media]
         columns.add_row("tokens", sample.tokens.tobytes())
         columns.add_row("flags", sample.targets.tobytes())
         media = [[item.encoder, self._stored(item.file), *item[2:]] for item in sample.media]
         columns.add_json("details", [name, exchange, media, sample.fork, kept])
-        columns.append("digests", _digest(sample, media_root, kept) if len(sample) else bytes(8))
+        digest = _digest(sample, names, kept) if len(sample) else bytes(8)
+        columns.append("digests", digest)
+        lot = _lot(text, names) if text else digest
+        columns.append("lots", lot if len(sample) else _LAST_LOT)
         columns.append("first-media", array("q", [0]))
         columns.append("lengths", array("i", [len(sample)]))
         columns.append("targets", array("i", [int(np.count_nonzero(sample.targets))]))
@@ -79,9 +89,13 @@ class IndexBlock:
         return [file.path, self._media_rows[content], file.time_range, frames]
 
 
-def _digest(sample: Sample, media_root: str, kept: Mapping[str, object] | None) -> bytes:
-    names = repr([_lasting_name(item.file, media_root) for item in sample.media]).encode()
-    digest = hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes() + names, digest_size=8)
+def _lot(text: str, names: list[object]) -> bytes:
+    files = dict.fromkeys(map(repr, names))  # Several encoders may take one file.
+    return hashlib.blake2b("".join([text, *files]).encode(errors="surrogatepass"), digest_size=8).digest()
+
+
+def _digest(sample: Sample, names: list[object], kept: Mapping[str, object] | None) -> bytes:
+    digest = hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes() + repr(names).encode(), digest_size=8)
     if sample.fork or kept:  # Checkpoints hold the digests of samples that have neither.
         digest.update(json.dumps([sample.fork, kept or {}], sort_keys=True).encode())
     return digest.digest()

@@ -29,6 +29,7 @@ from .block import IndexBlock
 from .cache import MediaWatch
 from .entries import RawRecord, TextPiece
 from .notes import Notes
+from .sides import Key, is_held_out, media_keys, text_key
 from .store import Columns
 
 _EXCHANGE_CHARACTERS = 1000
@@ -51,6 +52,9 @@ class _Parsed:
     """Of a pair, whose chosen conversation is the `content`."""
     kept: dict[str, object] = field(default_factory=dict)
     from_cells: bool = False
+    keys: list[Key] = field(default_factory=list)
+    """Under `data.valid_fraction`, those of its media, or else that of its text."""
+    is_held_out: bool = False
     # `_tokenize` sets these, for a conversation.
     filled: Conversation = field(init=False)
     turned_image: str | None = None
@@ -60,16 +64,21 @@ class _Parsed:
 
 
 class BlockBuilder:
-    """Fills one block. It depends on nothing but its records, so the index is the same whoever builds it."""
+    """Makes one block for each side. It depends on nothing but its records, so any process builds the same."""
 
     def __init__(self, tokenizer: SampleTokenizer, options: ParseOptions, at_work: WorkNotes) -> None:
         self._tokenizer, self._settings, self._options = tokenizer, tokenizer.settings, options
-        self._block, self._notes, self._watch = IndexBlock(tokenizer.encoders), Notes(), MediaWatch(tokenizer.encoders)
+        self._watch = MediaWatch(tokenizer.encoders)
+        self._sides = [_BlockFiller(tokenizer, self._watch) for _ in range(2 if self._settings.valid_fraction else 1)]
         self._finder_for = cache(MediaFinder)
+        self._keys_of_first = cache(self._keys_of_entry)
         self._reading = at_work.reading
 
-    def build(self, entries: Sequence[bytes]) -> tuple[Columns, Notes]:
-        """Returns the columns and the notes of these pickled `RawRecord`s and `TextPiece`s."""
+    def build(self, entries: Sequence[bytes]) -> list[tuple[Columns, Notes]]:
+        """Returns the columns and the notes of these pickled `RawRecord`s and `TextPiece`s.
+
+        Under `data.valid_fraction`, those of the held-out samples follow those of the others.
+        """
         for some in batched(entries, _RECORDS_AT_ONCE):
             items: list[_Parsed | TextPiece] = []
             for entry in [pickle.loads(each) for each in some]:
@@ -81,23 +90,14 @@ class BlockBuilder:
                 waiting = [each for each in waiting if self._run_stage(*each)]
             for item in items:
                 with self._reading(item.name):
-                    self._add(item)
-        self._watch.write(self._block.columns)
-        return self._block.columns, self._notes
+                    self._sides[item.is_held_out].add(item)
+        self._watch.write(self._sides[0].columns)
+        return [(side.columns, side.notes) for side in self._sides]
 
     def _run_stage(self, name: str, stages: Iterator[None]) -> bool:
         """Runs the next of a record's stages, and tells whether another follows."""
         with self._reading(name):
             return next(stages, False) is None
-
-    def _add(self, item: _Parsed | TextPiece) -> None:
-        if isinstance(item, _Parsed):
-            self._add_parsed(item)
-            return
-        try:
-            self._add_text(item.name, [item.text], item.is_first, item.is_last)
-        except DataError as error:
-            raise DataError(f"{item.name}: {error}") from error
 
     def _parse(self, raw: RawRecord) -> list[_Parsed]:
         finder = self._finder_for(raw.media_root)
@@ -119,12 +119,27 @@ class BlockBuilder:
                     self._check_size(content)
                 item.content, item.rejected = parsed if isinstance(parsed, Pair) else (parsed, None)
                 item.ignored = record.ignored()
+                if fraction := self._settings.valid_fraction:
+                    self._choose_side(item, raw.first_part, fraction)
             except DataError as error:
                 raise_if_out_of_memory(error)
                 item.content = str(error)
             item.looked_at = finder.looked_at.copy()
             items.append(item)
         return items
+
+    def _choose_side(self, item: _Parsed, first_part: bytes | None, fraction: float) -> None:
+        """Goes by the record's media. Without any, it follows the `first_part`, if it has one, or goes by its text."""
+        assert not isinstance(item.content, str)
+        media = media_keys(item.content)
+        item.keys = deciding = media or [text_key(item.content)]
+        if first_part and not media:
+            deciding = self._keys_of_first(first_part) or deciding
+        # The least key, because that does not depend on the order of a record's files.
+        item.is_held_out = is_held_out(min(deciding), fraction)
+
+    def _keys_of_entry(self, entry: bytes) -> list[Key]:
+        return self._parse(pickle.loads(entry))[0].keys
 
     def _check_size(self, content: Conversation | Document) -> None:
         texts = content.turns if isinstance(content, Conversation) else content.parts
@@ -166,6 +181,24 @@ class BlockBuilder:
         item.ignored |= written.ignored
         item.written.spelt_token = item.written.spelt_token or written.spelt_token
 
+
+class _BlockFiller:
+    """Adds tokenized records and text to one block, and takes notes on them."""
+
+    def __init__(self, tokenizer: SampleTokenizer, watch: MediaWatch) -> None:
+        self._tokenizer, self._settings, self._watch = tokenizer, tokenizer.settings, watch
+        self._block = IndexBlock(tokenizer.encoders)
+        self.columns, self.notes = self._block.columns, Notes()
+
+    def add(self, item: _Parsed | TextPiece) -> None:
+        if isinstance(item, _Parsed):
+            self._add_parsed(item)
+            return
+        try:
+            self._add_text(item.name, [item.text], item.is_first, item.is_last)
+        except DataError as error:
+            raise DataError(f"{item.name}: {error}") from error
+
     def _add_parsed(self, item: _Parsed) -> None:
         if isinstance(item.content, Conversation):
             self._add_conversation(item, item.content)
@@ -176,12 +209,15 @@ class BlockBuilder:
                 raise_if_out_of_memory(error)
                 item.content = str(error)
         has_boxes = isinstance(item.content, Conversation) and item.content.objects is not None
-        self._watch.add(item.looked_at, usable=not isinstance(item.content, str), measured=has_boxes)
+        was_read = has_boxes or bool(item.keys)
+        self._watch.add(item.looked_at, usable=not isinstance(item.content, str), measured=was_read)
+        if item.keys:
+            self.columns.append("keys", b"".join(key[:8] for key in item.keys))
         if isinstance(item.content, str):
             self._block.add_bad_record(item.name, item.content, self._tokenizer.vocabulary.pad_id)
         elif item.record_name:
             for key, value in item.ignored.items():
-                self._notes.add("ignored", item.record_name, value, subject=key)
+                self.notes.add("ignored", item.record_name, value, subject=key)
 
     def _add_conversation(self, item: _Parsed, conversation: Conversation) -> None:
         name, written = item.name, item.written
@@ -190,25 +226,25 @@ class BlockBuilder:
             aliases = re.compile(self._tokenizer.vocabulary.alias_pattern)
             question, answer = aliases.sub("", question), aliases.sub("", answer)
         exchange = question[:_EXCHANGE_CHARACTERS], answer[:_EXCHANGE_CHARACTERS]
-        self._add_sample(name, item.sample, item, exchange)
-        self._notes.conversations += 1
+        self._add_sample(name, item.sample, item, exchange, "\0".join([turn.text for turn in conversation.turns]))
+        self.notes.conversations += 1
         if item.is_cut:
-            self._notes.add("truncated", name)
+            self.notes.add("truncated", name)
         if marker := _lone_marker(conversation):
-            self._notes.add("lone marker", name, marker)
+            self.notes.add("lone marker", name, marker)
         if markup := find_markup("\n".join([f"{turn.text}{turn.other_keys or ''}" for turn in item.filled.turns])):
-            self._notes.add("markup", name, markup)
+            self.notes.add("markup", name, markup)
         if box := self._tokenizer.boxes.unscaled_box(conversation, item.sample.media):
-            self._notes.add("unscaled box", name, box)
+            self.notes.add("unscaled box", name, box)
         if item.turned_image:
-            self._notes.add("turned boxes", name, item.turned_image)
+            self.notes.add("turned boxes", name, item.turned_image)
         if written.spelt_token:
-            self._notes.add("spelt token", name, written.spelt_token)
+            self.notes.add("spelt token", name, written.spelt_token)
         if any(
             turn.trained and not turn.text.strip() and "tool_calls" not in turn.other_keys
             for turn in conversation.turns + (item.rejected.turns if item.rejected else ())
         ):
-            self._notes.add("empty answer", name)
+            self.notes.add("empty answer", name)
 
     def _add_document(self, item: _Parsed, document: Document) -> None:
         name, text = item.name, "".join(part.text for part in document.parts)
@@ -217,31 +253,33 @@ class BlockBuilder:
             for number, sample in enumerate(samples, start=1):
                 self._add_sample(name if len(samples) == 1 else f"{name}, window {number}", sample, item)
             if token := self._tokenizer.spelt_token(text):
-                self._notes.add("spelt token", name, token)
+                self.notes.add("spelt token", name, token)
         elif item.kept:
             raise DataError("it is plain text, whose windows span records, so data.keep_columns cannot apply to it.")
         elif text.strip():
             self._add_text(name, list(text_pieces([text])), is_first=True, is_last=True)
         else:
-            self._notes.add("blank", name)
+            self.notes.add("blank", name)
         if markup := find_markup(text):
-            self._notes.add("markup", name, markup)
+            self.notes.add("markup", name, markup)
 
-    def _add_sample(self, name: str, sample: Sample, record: _Parsed, exchange: tuple[str, str] | None = None) -> None:
-        self._block.add_sample(name, sample, record.media_root, exchange, record.kept)
+    def _add_sample(
+        self, name: str, sample: Sample, record: _Parsed, exchange: tuple[str, str] | None = None, text: str = ""
+    ) -> None:
+        self._block.add_sample(name, sample, record.media_root, exchange, record.kept, text)
         for column, value in record.kept.items():
             is_usable = is_number(value, from_cells=record.from_cells)
             if is_usable or has_decimal_comma(value):
-                self._notes.number_columns.add(column)
+                self.notes.number_columns.add(column)
             if not is_usable:
-                self._notes.list_columns.add(column)
-                self._notes.add("no number", name, value, subject=column)
+                self.notes.list_columns.add(column)
+                self.notes.add("no number", name, value, subject=column)
         if not np.count_nonzero(sample.targets):
-            self._notes.add("no targets", name)
+            self.notes.add("no targets", name)
         for item in sample.media:
-            self._notes.videos += item.modality == "video"
+            self.notes.videos += item.modality == "video"
             if item.file.frames and not item.file.fps and (fps := self._tokenizer.encoders[item.encoder].assumed_fps):
-                self._notes.add("no rate", f"{name}: {fps:g} fps")
+                self.notes.add("no rate", f"{name}: {fps:g} fps")
 
     def _add_text(self, name: str, pieces: Sequence[str], is_first: bool, is_last: bool) -> None:
         """Adds some of a document without media to the text that is cut into windows."""
@@ -255,7 +293,7 @@ class BlockBuilder:
         if is_last:
             columns.append("text", array("i", [vocabulary.eos_id]))
         if token := next(filter(None, map(self._tokenizer.spelt_token, pieces)), None):
-            self._notes.add("spelt token", name, token)
+            self.notes.add("spelt token", name, token)
 
 
 def _lone_marker(conversation: Conversation) -> str | None:

@@ -1,10 +1,8 @@
 """Reads every record once, has workers tokenize them, and writes the results to a store in order."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import batched
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,27 +15,28 @@ from ..memory import WorkNotes
 from ..modalities.media_encoder import MediaEncoder
 from ..modalities.registry import MODALITIES
 from ..readers.base import ReadOptions
-from ..readers.megatron import MegatronReader, TokenFile
 from ..records.record import ParseOptions
 from ..records.registry import known_columns
-from ..settings import DataSettings, Source
+from ..settings import DataSettings, Source, Synthetic
 from ..sources.data_files import DataFile
 from .block import IndexBlock
 from .block_builder import BlockBuilder
 from .cache import ReportProgress
 from .entries import read_entries
 from .notes import Notes
+from .side_writer import SideWriter
+from .sides import is_held_out, key_of
 from .store import Columns, StoreWriter
 from .synthetic import synthetic_samples
 from .workers import map_in_order
 
 # Raise it whenever the same files would give another store, because a cached one is never rewritten.
-_VERSION = 11
+_VERSION = 12
 _SETTINGS = {"columns", "caption_prompt", "chat_template_kwargs", "trust_special_tokens", "seq_length", "truncate"}
 _SETTINGS |= {"max_image_pixels", "max_video_pixels", "max_audio_seconds", "max_record_characters", "keep_columns"}
+_SETTINGS |= {"valid_fraction"}
 _RECORDS_PER_BLOCK = 1024
 _BYTES_PER_BLOCK = 1 << 20
-_WINDOWS_AT_ONCE = 1 << 20
 _INDEXING = "Indexing records"
 
 type SourceFiles = Sequence[tuple[Source, Sequence[DataFile]]]
@@ -89,6 +88,7 @@ class IndexBuilder:
 
     A source's samples are its records, then windows of its documents without media. Bad records keep their ids, so
     that fixing one renumbers no other. Files are read, and `preprocess` is run, in this process alone.
+    What `data.valid_fraction` holds out goes to a second store, in the same pass.
     """
 
     def __init__(
@@ -99,13 +99,11 @@ class IndexBuilder:
         encoders: Mapping[str, MediaEncoder],
         progress: ReportProgress,
     ) -> None:
-        self._writer, self._settings, self._encoders, self._progress = writer, settings, encoders, progress
+        self._settings, self._encoders, self._progress = settings, encoders, progress
         self._tokenizer, self._tokenizer_size = SampleTokenizer(tokenizer, encoders, settings), len(tokenizer)
-        self._sections: list[dict[str, object]] = []
         self._vocabulary_hash = hash_vocabulary(tokenizer.get_vocab())
-        self._fingerprints: list[dict[str, object]] = []
-        self._hashes = {"digests": hashlib.sha256(), "text": hashlib.sha256()}
-        """Of the current source's part of these columns."""
+        writers = [writer, writer.held_out()] if settings.valid_fraction else [writer]
+        self._sides = [SideWriter(each, encoders, settings.seq_length, len(tokenizer)) for each in writers]
 
     def run(self, sources: SourceFiles, pairs: bool) -> None:
         """Builds the index of these sources, which hold only `pairs` or none, and finishes the store."""
@@ -115,96 +113,62 @@ class IndexBuilder:
             keys = settings.columns if source.columns is None else source.columns
             modalities = self._tokenizer.modalities
             options.append(ParseOptions(keys, modalities, settings.caption_prompt, pairs, settings.keep_columns))
-            entries.append(read_entries(files, ReadOptions(known_columns(options[-1]), settings.max_record_characters)))
+            read_options = ReadOptions(known_columns(options[-1]), settings.max_record_characters)
+            entries.append(read_entries(files, read_options, settings.valid_fraction))
 
-        def build(task: _Task) -> tuple[_Task, int, Columns, Notes]:
+        def build(task: _Task) -> tuple[_Task, int, list[tuple[Columns, Notes]]]:
             builder = BlockBuilder(self._tokenizer, options[task.source], at_work)
-            return task._replace(entries=[]), len(task.entries), *builder.build(task.entries)
+            return task._replace(entries=[]), len(task.entries), builder.build(task.entries)
 
-        warnings: list[str] = []
-        notes, first_record, first_token = Notes(), 0, 0
-        sizes: list[int] = []
-        list_columns: set[str] = set()
-        conversations = videos = done = 0
+        done = 0
         self._progress(_INDEXING, done, 0)
         with closing(map_in_order(build, _tasks(entries), settings.index_workers, at_work)) as results:
-            for task, count, columns, block_notes in results:
-                self._write(columns)
-                notes.merge(block_notes)
+            for task, count, blocks in results:
+                for side, block in zip(self._sides, blocks, strict=True):
+                    side.write(*block)
                 done += count
                 self._progress(_INDEXING, done, 0)
                 if task.ends_source:
-                    source, files = sources[task.source]
-                    self._finish_source(source, files, first_record, first_token)
-                    warnings += notes.warnings(str(source), settings.seq_length)
-                    conversations += notes.conversations
-                    videos += notes.videos
-                    list_columns |= notes.list_columns
-                    sizes.append(self._count("lengths", 4) - sum(sizes))
-                    notes, first_record, first_token = Notes(), self._count("tokens.ends", 8), self._count("text", 4)
-        self._writer.finish(
-            {
-                "sections": self._sections,
-                "sources": sizes,
-                "warnings": warnings,
-                "pad_id": self._tokenizer.vocabulary.pad_id,
-                "conversations": conversations,
-                "videos": videos,
-                "pairs": pairs,
-                "list_columns": sorted(list_columns),
-                "vocabulary_hash": self._vocabulary_hash,
-                "fingerprints": self._fingerprints,
-            }
-        )
+                    self._finish_source(*sources[task.source])
+        self._finish(pairs)
 
-    def _count(self, column: str, item_bytes: int) -> int:
-        """Returns the number of values written to a column so far."""
-        return self._writer.sizes[column] // item_bytes
-
-    def _write(self, columns: Columns) -> None:
-        shifts = {
-            "bad": self._count("lengths", 4),
-            "document-starts": self._count("text", 4),
-            "first-media": self._count("media.ends", 8),
-        }
-        self._writer.extend(columns, shifts)
-        for column, digest in self._hashes.items():
-            digest.update(columns.data.get(column, b""))
-
-    def _finish_source(self, source: Source, files: Sequence[DataFile], first_record: int, first_token: int) -> None:
-        """Adds the samples that need no tokenizing, and the source's sections."""
+    def _finish_source(self, source: Source, files: Sequence[DataFile]) -> None:
         if source.synthetic:
-            samples = synthetic_samples(source.synthetic, self._settings, self._tokenizer_size, self._encoders)
-            for some in batched(enumerate(samples, start=1), _RECORDS_PER_BLOCK):
-                block = IndexBlock(self._encoders)
-                for number, sample in some:
-                    block.add_sample(f"synthetic sample {number}", sample)
-                self._write(block.columns)
-                self._progress("Making synthetic samples", some[-1][0], source.synthetic.count)
-        records = self._count("tokens.ends", 8) - first_record
-        self._sections.append({"kind": "records", "first": first_record, "count": records})
-        self._add_windows({"kind": "text", "first": first_token}, self._count("text", 4) - first_token)
-        for file in files:
-            if isinstance(file.reader, MegatronReader):
-                self._progress(f"Checking {file.name}", 0, 0)
-                path, size = str(Path(file.name).absolute()), self._tokenizer_size
-                section = {"kind": "tokenized", "name": file.name, "path": path, "tokenizer_size": size}
-                self._add_windows(section, (tokens := TokenFile(file.name, size)).check())
-                self._hashes["text"].update(tokens.digest())
-        hashes = {"records_hash": self._hashes["digests"].hexdigest(), "text_hash": self._hashes["text"].hexdigest()}
-        self._fingerprints.append({"records": records, **hashes})
-        self._hashes = {column: hashlib.sha256() for column in self._hashes}
+            self._add_synthetic(source.synthetic)
+        for side, name in zip(self._sides, (str(source), f"{source} (held out)"), strict=False):
+            side.finish_source(name, files, self._progress)
 
-    def _add_windows(self, section: dict[str, object], tokens: int) -> None:
-        """Adds the sizes of the windows that a sequence of `tokens` tokens is cut into."""
-        seq_length = self._settings.seq_length
-        starts = range(0, tokens - 1, seq_length)
-        for first in range(0, len(starts), _WINDOWS_AT_ONCE):
-            some, block = starts[first : first + _WINDOWS_AT_ONCE], IndexBlock(self._encoders)
-            lengths = np.minimum(tokens - 1 - np.arange(some.start, some.stop, some.step), seq_length)
-            block.add_windows(lengths.astype(np.int32))
-            self._write(block.columns)
-        self._sections.append(section | {"tokens": tokens, "count": len(starts)})
+    def _add_synthetic(self, synthetic: Synthetic) -> None:
+        samples = synthetic_samples(synthetic, self._settings, self._tokenizer_size, self._encoders)
+        fraction = self._settings.valid_fraction
+        for some in batched(enumerate(samples, start=1), _RECORDS_PER_BLOCK):
+            blocks = [IndexBlock(self._encoders) for _ in self._sides]
+            for number, sample in some:
+                # By its tokens, because all samples draw on the same few pictures.
+                held_out = is_held_out(key_of(sample.tokens.tobytes()), fraction) if fraction else False
+                blocks[held_out].add_sample(f"synthetic sample {number}", sample)
+            for side, block in zip(self._sides, blocks, strict=True):
+                side.write(block.columns)
+            self._progress("Making synthetic samples", some[-1][0], synthetic.count)
+
+    def _finish(self, pairs: bool) -> None:
+        manifest: dict[str, object] = {
+            "pad_id": self._tokenizer.vocabulary.pad_id,
+            "pairs": pairs,
+            "list_columns": sorted({column for side in self._sides for column in side.list_columns}),
+            "vocabulary_hash": self._vocabulary_hash,
+        }
+        if self._settings.valid_fraction:
+            held_out = self._sides[1]
+            if shared := len(np.intersect1d(*(np.frombuffer(side.keys, np.uint64) for side in self._sides))):
+                held_out.warnings.append(
+                    f"{shared:,} image(s), clip(s), prompt(s) or text(s) of the held-out data are also trained on. "
+                    "A record that has several, or that preprocess makes several of, goes where one of them does. "
+                    "To keep them all apart, name the held-out data in data.valid."
+                )
+            held_out.finish(manifest)
+            manifest["held_out_sizes"] = held_out.sizes
+        self._sides[0].finish(manifest)
 
 
 def _tasks(sources: Iterable[Iterable[bytes]]) -> Iterator[_Task]:

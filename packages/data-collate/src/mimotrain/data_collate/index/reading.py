@@ -23,13 +23,18 @@ class ItemValues[T]:
     store: Store
     column: str
     dtype: type
+    rows: NDArray[np.int64] | None = None
+    """Each sample's row of the column, if that is not its id."""
 
     def __getitem__(self, sample_id: int) -> list[T]:
-        return self.store.row(self.column, sample_id, self.dtype).tolist()
+        row = sample_id if self.rows is None else int(self.rows[sample_id])
+        return self.store.row(self.column, row, self.dtype).tolist()
 
     def count(self, sample_ids: Sequence[int]) -> int:
         """Returns the number of items that these samples have in all."""
         ends, ids = self.store.column(f"{self.column}.ends", np.int64), np.asarray(sample_ids, dtype=np.int64)
+        if self.rows is not None:
+            ids = self.rows[ids]
         return int((ends[ids] - np.where(ids > 0, ends[ids - 1], 0)).sum()) // np.dtype(self.dtype).itemsize
 
 
@@ -56,22 +61,29 @@ class _Causes(Mapping[int, str]):
 class Index:
     """Holds the sizes of all samples, as arrays by sample id. A bad record counts as 0 throughout."""
 
-    def __init__(self, store: Store, encoders: Sequence[str]) -> None:
-        self._arguments = store, encoders
-        self.lengths: NDArray[np.int32] = store.column("lengths", np.int32)
-        self.targets: NDArray[np.int32] = store.column("targets", np.int32)
-        self.placeholders = {name: store.column(f"placeholders-{n}", np.int32) for n, name in enumerate(encoders)}
+    def __init__(self, store: Store, encoders: Sequence[str], chosen: NDArray[np.int64] | None = None) -> None:
+        """With `chosen`, it holds only these of the store's samples, and numbers them from 0."""
+
+        def column(name: str, dtype: type) -> NDArray:
+            return store.column(name, dtype) if chosen is None else store.column(name, dtype)[chosen]
+
+        self._arguments, numbered = (store, encoders, chosen), list(enumerate(encoders))
+        self.lengths: NDArray[np.int32] = column("lengths", np.int32)
+        self.targets: NDArray[np.int32] = column("targets", np.int32)
+        self.placeholders = {name: column(f"placeholders-{n}", np.int32) for n, name in numbered}
         """By encoder, each sample's total."""
-        self.items = {name: ItemValues[int](store, f"items-{n}", np.int32) for n, name in enumerate(encoders)}
+        self.items = {name: ItemValues[int](store, f"items-{n}", np.int32, chosen) for n, name in numbered}
         """By encoder, each item's placeholders."""
-        self.costs = {name: store.column(f"cost-{n}", np.float64) for n, name in enumerate(encoders)}
+        self.costs = {name: column(f"cost-{n}", np.float64) for n, name in numbered}
         """By encoder, the cost of all of each sample's items."""
-        self.item_costs = {name: ItemValues[float](store, f"costs-{n}", np.float64) for n, name in enumerate(encoders)}
+        self.item_costs = {name: ItemValues[float](store, f"costs-{n}", np.float64, chosen) for n, name in numbered}
         """By encoder, each item's cost."""
         self.bad: Mapping[int, str] = _Causes(store)
         """Each bad record's name and cause, by sample id."""
+        if chosen is not None:
+            self.bad = {i: self.bad[int(chosen[i])] for i in np.flatnonzero(self.lengths == 0).tolist()}
 
-    def __reduce__(self) -> tuple[type, tuple[Store, Sequence[str]]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A spawned worker maps the arrays itself, and is sent no copy.
         return Index, self._arguments
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MANIFEST = "manifest.json"
+_HELD_OUT = "held-out"
 _JSON = json.JSONEncoder(check_circular=False)
 
 
@@ -62,6 +63,11 @@ class StoreWriter(ExitStack):
             self.sizes[name] += self._files[name].write(shifted)
             self._checksums[name] = zlib.crc32(shifted, self._checksums[name])
 
+    def held_out(self) -> "StoreWriter":
+        """Starts a second store within this one, for `Store.held_out`. Finish it first."""
+        (folder := self._folder / _HELD_OUT).mkdir()
+        return self.enter_context(StoreWriter(folder))
+
     def finish(self, manifest: dict[str, object]) -> None:
         """Closes the columns and writes the manifest, which makes the store complete."""
         for file in self._files.values():
@@ -84,9 +90,17 @@ class Store:
         for column, size in self.manifest["sizes"].items():
             with open(folder / column, "rb") as file:
                 self._columns[column] = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
+        self._held_out = Store(folder / _HELD_OUT) if self.manifest.get("held_out_sizes") else None
+
+    def held_out(self) -> "Store":
+        """Returns the store of the samples that `data.valid_fraction` has kept out of this one."""
+        assert self._held_out
+        return self._held_out
 
     def is_damaged(self) -> bool:
         """Tells whether a column has changed. Only those whose files have been touched since the build are read."""
+        if self._held_out and self._held_out.is_damaged():
+            return True
         return any(
             _written_at(self.folder / name) != written and zlib.crc32(self._columns[name]) != checksum
             for name, (written, checksum) in self.manifest["checks"].items()

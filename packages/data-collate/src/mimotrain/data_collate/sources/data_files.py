@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -56,6 +57,12 @@ class Preprocess:
                 with naming_memory_errors(f"{file}, {where}"):
                     raise_if_out_of_memory(error)
                 yield where, DataError(f"preprocess {self._name} raised {type(error).__name__}: {error}")
+
+
+def whole_of(position: str) -> str | None:
+    """Returns the position of the record that `Preprocess` has made this one a part of, if it has."""
+    found = re.fullmatch(r"(.*), part \d+", position)
+    return found[1] if found else None
 
 
 def _is_several(result: object) -> TypeGuard[Iterable[object]]:
