@@ -10,7 +10,7 @@ from harness import make_job, metric, train
 
 from mimotrain.pretrain import ConfigError, load_config
 
-HELD_OUT = "data.valid_fraction=0.3 model.language.num_layers=1 train.train_iters=2"
+HELD_OUT = "data.valid=null data.valid_fraction=0.3 model.language.num_layers=1 train.train_iters=2"
 
 
 @pytest.fixture(scope="module")

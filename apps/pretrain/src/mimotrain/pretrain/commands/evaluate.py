@@ -97,7 +97,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _refuse_unread_training_data(checkpoint: Checkpoint, config: Config, overrides: Sequence[str]) -> None:
     """Raises for an override of `data.train`, unless the held-out samples are a part of that."""
-    if config.data.valid_fraction or not any(key.startswith("data") for key in parse_overrides(overrides)):
+    is_named = any(key == "data" or key.startswith("data.train") for key in parse_overrides(overrides))
+    if config.data.valid_fraction or not is_named:
         return
     if config.data.train != Places.of(checkpoint).found(checkpoint.manifest.config).data.train:
         raise ConfigError("data.train does nothing in eval. To score other data, add data.valid=PATH.")
