@@ -159,8 +159,9 @@ class IndexBuilder:
             "vocabulary_hash": self._vocabulary_hash,
         }
         if self._settings.valid_fraction:
-            held_out = self._sides[1]
-            if shared := len(np.intersect1d(*(np.frombuffer(side.keys, np.uint64) for side in self._sides))):
+            train, held_out = self._sides
+            keys = np.frombuffer(train.keys, np.uint64), np.frombuffer(held_out.keys, np.uint64)
+            if shared := len(np.intersect1d(*keys)):
                 held_out.warnings.append(
                     f"{shared:,} image(s), clip(s), prompt(s) or text(s) of the held-out data are also trained on. "
                     "A record that has several, or that preprocess makes several of, goes where one of them does. "
