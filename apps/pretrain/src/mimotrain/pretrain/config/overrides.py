@@ -114,11 +114,26 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
     if any(key.startswith("model.language.lora") and value is not None for key, value in overrides.items()):
         yield "model.language.frozen"
     yield from _old_schedules(overrides)
+    yield from _old_held_out(tree, overrides)
+
+
+def _old_held_out(tree: DictConfig, overrides: Mapping[str, object]) -> Iterator[str]:
+    """Yields the keys of held-out data that the overrides replace, and those that need some if none is left."""
+    if overrides.get("data.valid_fraction") is not None:
+        yield "data.valid"
+        return
+    if overrides.get("data.valid") is not None or any(key.startswith("data.valid.") for key in overrides):
+        yield "data.valid_fraction"
+        return
+    origins = {"data.valid", "data.valid_fraction"}
+    removed = origins & overrides.keys()
     # A recipe's held-out part says nothing about a model trained on other data.
     own_data = "data.train" in overrides and not _is_builtin(overrides["data.train"])
-    unrelated = own_data and _is_builtin(OmegaConf.select(tree, "data.valid"))
-    if overrides.get("data.valid") is None and (unrelated or "data.valid" in overrides):
-        yield from ("data.valid", "train.eval_interval")
+    if own_data and _is_builtin(OmegaConf.select(tree, "data.valid")):
+        removed.add("data.valid")
+    yield from removed
+    if removed and not any(OmegaConf.select(tree, key) for key in origins - removed):
+        yield from ("train.eval_interval", "data.max_valid_samples")
 
 
 def _old_schedules(overrides: Mapping[str, object]) -> Iterator[str]:
