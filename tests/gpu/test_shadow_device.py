@@ -22,6 +22,7 @@ LATENT = "precision=bf16 " + " ".join(
     qk_pos_emb_head_dim=8 num_experts=4 moe_router_num_groups=2 moe_router_group_topk=1 moe_z_loss_coeff=0.01
     moe_router_load_balancing_type=seq_aux_loss moe_aux_loss_coeff=0.01""".split()  # noqa: SIM905
 )
+ADAPTERS = " ".join(f"model.{name}.lora.dropout=0.1" for name in ("language", "encoders.image", "encoders.audio"))
 MODELS = {
     "bf16": "precision=bf16",
     "fp32": "",
@@ -31,6 +32,8 @@ MODELS = {
     "tiled experts": "precision=bf16 numerics=bitwise bitwise.max_cp=2 bitwise.max_tp=2 batch.global_batch_size=1 "
     "model.language.architecture=qwen3_5_moe model.language.num_experts=4 model.language.linear_attention_freq=2 "
     "model.language.moe_aux_loss_coeff=0.01 model.language.lora.rank=2",
+    "adapters": f"precision=bf16 {ADAPTERS}",
+    "tiled adapters": f"precision=bf16 numerics=bitwise {ADAPTERS} model.encoders.image.type=dinov2",
     "4 layers": "precision=bf16 model.language.num_layers=4",
     "windows": "precision=bf16 model.language.architecture=gemma3 model.language.sliding_window=8 "
     "model.language.window_attn_skip_freq=2 model.encoders.image.type=gemma3",
@@ -46,6 +49,8 @@ CASES = [
     ("delta net", 1, "", 2),
     ("bitwise", 1, "", 2),
     ("latent", 1, "", 2),
+    long("adapters", 1, "full", 2),
+    long("tiled adapters", 1, "", 2),
     long("latent", 2, "cp=2 full", 2),
     long("tiled latent", 2, "tp=2 sp", 6),
     long("windows", 1, "", 2),

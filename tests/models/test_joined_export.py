@@ -19,7 +19,7 @@ from decoders import store_decoder
 from exports import WHISPER, model, tower
 from harness import configured, long, train
 from own_classes import NESTED, write_own_classes
-from peft import AutoPeftModelForCausalLM, LoraConfig
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from pretrained import VISION, causal, stored
 from read_exports import card_code, load
@@ -301,6 +301,50 @@ def test_an_adapter_loads_and_imports_again(exported, tmp_path):
         assert loss_of(card["model"], card["processor"], conversations, samples).item() != pytest.approx(loss, abs=1e-3)
     status, output = call("eval", write_job(folder, "adapter.yaml", {"from_pretrained": str(out)}))
     assert status == 0 and json.loads(output.splitlines()[-1])["valid_loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def _adapted_towers(folder):
+    """Each projector is frozen, so that the adapters are all that peft has to train."""
+    own = write_own_classes(folder)["patches"]["projector"]
+    towers = {kind: tower(kind)["image"] for kind in ("dinov2", "siglip2", "clip", "qwen3_vl")} | {"audio": _AUDIO}
+    for rank, (name, values) in enumerate(towers.items(), start=2):
+        projector = own if name == "clip" else {}
+        towers[name] = values | {"lora": {"rank": rank, "alpha": 8}, "projector": projector | {"frozen": True}}
+    return towers
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("language", [{"frozen": True}, {"lora": {"rank": 2}}], ids=["frozen", "lora"])
+def test_encoders_adapters_train_as_peft_s_and_import_again(tmp_path, language):
+    conversations = write_conversations(tmp_path, images=True, audio=True)
+    (tmp_path / "data.json").write_text(json.dumps([{"messages": each} for each in conversations]))
+    job = write_job(tmp_path, "job.yaml", model(encoders=_adapted_towers(tmp_path / "in"), **language))
+    own = "optimizer.weight_decay=0 optimizer.clip_grad=0 optimizer.adam_eps=1e-3 optimizer.lr_decay_style=constant"
+    train(job, f"{own} optimizer.lr=0", output="start")
+    outcome = train(job, f"{own} optimizer.lr=3e-3 train.train_iters=3", output="run")
+    for run, name, *flags in (("start", "first", "--adapter"), ("run", "last", "--adapter"), ("run", "merged")):
+        status, notes = call("export", tmp_path / run, tmp_path / name, "--trust-code", *flags)
+        assert status == 0, notes
+
+    (merged, processor), samples = loaded(tmp_path / "merged"), samples_of(tmp_path)
+    theirs, last = (
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / name, trust_remote_code=True, is_trainable=True)
+        for name in ("first", "last")
+    )
+    trained = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
+    optimizer, final = torch.optim.AdamW(trained, 3e-3, eps=1e-3, weight_decay=0), outcome.evaluations[-1].valid_loss
+    for step in outcome.steps:
+        optimizer.zero_grad()
+        (loss := loss_of(theirs, processor, conversations, samples)).backward()
+        optimizer.step()
+        assert step.loss == pytest.approx(loss.item(), 1e-5)
+    torch.testing.assert_close(*map(get_peft_model_state_dict, (last, theirs)), atol=1e-5, rtol=1e-4)
+    for each in (last, merged):
+        assert loss_of(each, processor, conversations, samples).item() == pytest.approx(final, abs=1e-5)
+    moved = (tmp_path / "last").rename(tmp_path / "moved")
+    status, output = call("eval", write_job(tmp_path, "again.yaml", {"from_pretrained": str(moved)}), "--trust-code")
+    assert status == 0, output
+    assert json.loads(output.splitlines()[-1])["valid_loss"] == pytest.approx(final, abs=1e-5)
 
 
 def test_an_export_s_code_is_not_run_unasked(exported):

@@ -131,7 +131,7 @@ def test_every_language_family():
 
 
 def test_adapters_frozen_weights_and_dropout():
-    variants = [{"lora": {"rank": 4}}, {"frozen": True}, {"hidden_dropout": 0.1}]
+    variants = [{"lora": {"rank": 4}}, {"lora": {"rank": 4, "dropout": 0.1}}, {"frozen": True}, {"hidden_dropout": 0.1}]
     cases = [(name, keys) for name in ("llama", "qwen3_moe", "deepseek_v3") for keys in variants]
     assert_close_and_safe(*run_ranks(language_ratios, 1, cases, {}))
 
@@ -166,7 +166,7 @@ def test_more_slices_than_ranks_and_key_heads(tp):
     assert_close_and_safe(run_ranks(partial(language_ratios, tiles=(4, 1)), tp, cases, {"tp": tp}, timeout=300)[0])
 
 
-def encoder_ratio(kind, groups, compiled):
+def encoder_ratio(kind, groups, compiled, lora):
     """Estimated over saved bytes, for what two more blocks add for one item of 64 positions."""
     keys, item, size = {"image_size": 128}, Image.new("RGB", (128, 128)), MediaSize(128, 128)
     if kind == "whisper":
@@ -176,7 +176,7 @@ def encoder_ratio(kind, groups, compiled):
     elif kind.startswith("qwen"):
         keys = {"patch_size": 16, "processor": {"min_pixels": 1024}}
         keys |= {"options": {"deepstack_visual_indexes": [0]}} if kind == "qwen3_vl" else {}
-    keys |= {"type": kind, "hidden_size": 128, "num_attention_heads": 4, "ffn_hidden_size": 512}
+    keys |= {"type": kind, "hidden_size": 128, "num_attention_heads": 4, "ffn_hidden_size": 512, "lora": lora}
     options, found = BuildOptions(torch.bfloat16, kernels=Kernels(compile=compiled)), []
     for layers in (2, 4):
         settings = ModelSettings(language=SIZES | {"num_layers": 1}, encoders={"own": keys | {"num_layers": layers}})
@@ -200,15 +200,22 @@ def encoder_ratio(kind, groups, compiled):
     return (found[1][0] - found[0][0]) / (found[1][1] - found[0][1])
 
 
-def encoder_ratios(kinds, compiled=False):
+def encoder_ratios(kinds, compiled=False, lora=None):
     torch.compile, ranks = partial(torch.compile, backend="aot_eager"), range(pgroups.start().size)
     groups = pgroups.create_groups(pgroups.start(), pgroups.Grid(ranks, tp=len(ranks)))
     pgroups.seed_rngs(groups, 0)
-    return {kind: encoder_ratio(kind, groups, compiled) for kind in kinds}
+    return {kind: encoder_ratio(kind, groups, compiled, lora) for kind in kinds}
 
 
 def test_every_encoder_family():
     assert_close_and_safe(*run_ranks(encoder_ratios, 1, [kind for kind in EncoderFamily.registry if ":" not in kind]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_encoders_with_adapters(dropout):
+    ratios = partial(encoder_ratios, lora={"rank": 4, "dropout": dropout})
+    assert_close_and_safe(*run_ranks(ratios, 1, ["siglip", "whisper", "smolvlm", "qwen3_vl"]))
 
 
 @pytest.mark.long

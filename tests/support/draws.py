@@ -146,6 +146,8 @@ def _model_features(config):
         "tied": language.share_embeddings_and_output_weights,
         "dropout": any(module.hidden_dropout or module.attention_dropout for module in modules),
         "LoRA": bool(language.lora),
+        "encoder LoRA": any(encoder.lora for encoder in encoders),
+        "LoRA dropout": any(module.lora and module.lora.dropout for module in modules),
         **{f"top-{k}": bool(language.num_experts) and language.moe_router_topk == k for k in (1, 2, 3)},
         "balancing loss": language.moe_aux_loss_coeff > 0,
         "balancing by sample": language.moe_router_load_balancing_type == "seq_aux_loss",

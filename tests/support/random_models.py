@@ -32,6 +32,16 @@ def trained_or_frozen(rng, frozen):
     return {f"{kind}_dropout": 0.1 for kind in ("hidden", "attention") if chance(rng, 0.3)}
 
 
+def lora(rng, some_targets):
+    values = {"rank": rng.choice([2, 3, 5]), "dropout": rng.choice([0, 0.2])}
+    return values | rng.choice([{}, {}, {"targets": some_targets}])
+
+
+def maybe_adapted(rng, encoder, some_targets):
+    is_adapted = chance(rng, 0.3) and not encoder.get("frozen")
+    return encoder | {"lora": lora(rng, some_targets)} if is_adapted else encoder
+
+
 def experts(rng, family, heads):
     values = {"num_experts": rng.choice([4, 6]), "moe_router_topk": rng.choice([1, 2, 2, 3])}
     values["moe_aux_loss_coeff"] = rng.choice([0, 0.1, 0.1])
@@ -96,7 +106,7 @@ def language_model(rng, family):
         values["window_attn_skip_freq"] = rng.choice([2, 3])
     if chance(rng, 0.25) and "frozen" not in values:
         some = ["kv_a_proj_with_mqa", "o_proj"] if family == "deepseek_v3" else ["q_proj", "v_proj"]
-        values["lora"] = {"rank": rng.choice([2, 3, 5])} | rng.choice([{}, {}, {"targets": some}])
+        values["lora"] = lora(rng, some)
     return values
 
 
@@ -143,14 +153,15 @@ def write_job(rng, folder, family):
     language, encoders = language_model(rng, family), {}
     data = {"train": "train.json", "valid": "valid.json", "cache_dir": str(folder / "index"), "index_workers": 1}
     if family in TOWERS and chance(rng, 0.6):
-        encoders["image"] = qwen_tower(rng, TOWERS[family])
+        encoders["image"] = maybe_adapted(rng, qwen_tower(rng, TOWERS[family]), ["qkv"])
         ragged_job(folder)
         records = json.loads((folder / "train.json").read_text())
         (folder / "valid.json").write_text(json.dumps(rng.sample(records, 2)))
     else:
         for name, kind, share in [("image", "clip", 0.6), ("audio", "whisper", 0.3)]:
             if chance(rng, share):
-                encoders[name] = encoder(rng, kind, language["num_attention_heads"])
+                tower = encoder(rng, kind, language["num_attention_heads"])
+                encoders[name] = maybe_adapted(rng, tower, ["k_proj", "fc2"])
         if family == "gemma3" and "image" in encoders:
             encoders["image"] |= {"type": "gemma3", "image_size": 16, "projector": {"pool": rng.choice([1, 2])}}
         for name, count in [("train", 12), ("valid", 2)]:

@@ -242,7 +242,9 @@ def test_schedules_that_do_not_fit_are_refused(load):
     [
         ("optimizer.name=sgd", "has AdamW and Muon alone, which optimizer.type chooses.$"),
         ("optimizer.type=sgd", "'adamw' or 'muon'"),
-        ("model.language.lora.dropout=0.1", "has plain LoRA alone"),
+        ("model.language.lora.use_dora=true", "has plain LoRA alone.$"),
+        ("model.language.lora.lora_dropout=0.1", "Here it is model.language.lora.dropout.$"),
+        ("model.vision_lora=true", "Here it is model.encoders.NAME.lora"),
         ("train.num_train_epochs=2", "Here it is train.train_epochs.$"),
         ("train.type=sft", "The keys here are train_iters"),
     ],

@@ -11,7 +11,8 @@ from .families.base.exported_classes import exported_buffers
 from .families.base.towers import MegatronTower
 from .layers.fusion import Fusion
 from .layers.numerics import LayerNumerics
-from .lora.convert import with_new_adapters
+from .lora.convert import add_adapters, with_new_adapters
+from .lora.plain import add_plain_adapters
 from .modules.encoder import Encoder
 from .modules.megatron_encoder import MegatronEncoder
 from .modules.replicated_encoder import ReplicatedEncoder
@@ -19,7 +20,7 @@ from .modules.specs import BuildOptions
 from .parameters.initial import constructed_weights, initial_weights
 from .parameters.pieces import WeightSource, fill, fill_buffers, pieces_of
 from .parameters.pretrained import pretrained_weights
-from .parameters.tensors import in_slices
+from .parameters.tensors import TensorSpecs, in_slices
 from .sublayers.experts.balancing import fill_expert_biases
 
 
@@ -52,7 +53,7 @@ def build_module(
     numerics = options.numerics or LayerNumerics()
     options, seed_layer = replace(options, numerics=numerics), options.seed_layer or numerics.layer_seeder(name)
     chunks: list[Any]
-    language = description.settings.language
+    language, lora = description.settings.language, description.settings.module(name).lora
     if name == "language":
         chunks = language.family.build(description, groups, options, device)
     else:
@@ -61,15 +62,15 @@ def build_module(
         chunks = [kind(description, name, groups, options)]
     for chunk in chunks:
         specs = in_slices(chunk.tensor_specs(), chunk.config.tiling.slices.size)
-        if name == "language" and language.lora:
-            specs = language.family.add_adapters(chunk, specs, description.new_tokens)
+        if lora:
+            specs = _with_adapters(chunk, specs, description)
         chunk.pieces = pieces_of(chunk, {key: spec.below(name) for key, spec in specs.items()}, groups)
         for parameter in chunk.parameters():  # Buffers, such as rotary frequencies, keep their precision.
             parameter.data = parameter.data.to(options.dtype)
         for module in chunk.modules():
             if isinstance(module, Fusion):
                 module.compiled = options.kernels.compile
-        if seed_layer and (chunk.config.hidden_dropout or chunk.config.attention_dropout):
+        if seed_layer and (chunk.config.hidden_dropout or chunk.config.attention_dropout or (lora and lora.dropout)):
             for number, layer in chunk.numbered_layers():
                 layer.register_forward_pre_hook(lambda *unused, number=number: seed_layer(number))
         if not options.empty:
@@ -84,3 +85,11 @@ def build_module(
         if options.feature_cache and isinstance(chunk, Encoder) and chunk.settings.frozen:
             chunk.keep_features(options.feature_cache)
     return chunks
+
+
+def _with_adapters(chunk: torch.nn.Module, specs: TensorSpecs, description: ModelDescription) -> TensorSpecs:
+    if isinstance(chunk, MegatronEncoder):
+        return add_adapters(chunk, specs, chunk.settings)
+    if isinstance(chunk, ReplicatedEncoder):
+        return add_plain_adapters(chunk, specs, chunk.settings)
+    return description.settings.language.family.add_adapters(chunk, specs, description.new_tokens)

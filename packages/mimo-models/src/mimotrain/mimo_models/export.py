@@ -81,7 +81,7 @@ class Export:
 
     @property
     def _stored(self) -> StoredWeights:
-        return StoredWeights(self.description.settings.language, self.description.new_tokens, self.names, self.read)
+        return StoredWeights(self.description.settings, self.description.new_tokens, self.names, self.read)
 
     def _write(self, folder: Path, as_base: bool) -> list[str]:
         encoders = self.description.settings.encoders

@@ -172,13 +172,13 @@ def _checkpoint_source(folder: Path, config: Config, asking: tuple[Path, ...]) -
         reader, manifest = WeightReader(checkpoint, config, asking), checkpoint.manifest
         if manifest.config.model.remote_code != config.model.remote_code:
             raise ConfigError("its language model has other code.")
-        weights = StoredWeights(manifest.config.model.language, manifest.new_tokens, set(reader.names), reader.whole)
+        weights = StoredWeights(manifest.config.model, manifest.new_tokens, set(reader.names), reader.whole)
 
         def read(name: str, shape: torch.Size) -> Iterator[Tensor]:
             if name not in weights.names:
                 raise ConfigError("it has no such weight.")
             yield reader.whole(name)
-            if weights.language.lora:  # A new stage may have merged its adapters.
+            if weights.model.module(name.partition(".")[0]).lora:  # A new stage may have merged its adapters.
                 yield weights.merged(name)
 
         return read

@@ -73,8 +73,8 @@ def load_model(
     config, reader = context.config, WeightReader(start.checkpoint, context.config) if start.checkpoint else None
 
     def weights(name: str) -> WeightSource | None:
-        if name == "language" and converted:
-            return _counted(converted, "Loading language from the checkpoint", work)
+        if name in converted:
+            return _counted(converted[name], f"Loading {name} from the checkpoint", work)
         if name in start.modules:
             return None
         source = config.model.module(name).from_pretrained
@@ -85,12 +85,11 @@ def load_model(
         names = reader.names if reader and "language" in start.modules else None
         with_copies = with_sources(config, start.copies)
         description = description_of(with_copies, tokenizer, names, new_tokens(with_copies, tokenizer, start))
-        converted = _with_other_adapters(start, reader, description, config.seed) if reader else None
+        converted = _with_other_adapters(start, reader, description, config.seed) if reader else {}
         modules, boxes = context.build(description, weights, training), list[ShardedTensor]()
         if reader and start.checkpoint:
-            stored = {name: module for name, module in modules.items() if name in start.modules}
-            if converted:
-                stored.pop("language", None)
+            copied = set(start.modules) - converted.keys()
+            stored = {name: module for name, module in modules.items() if name in copied}
             boxes = weight_boxes(stored)
             reader.fill(boxes, partial(work.report, "Loading the checkpoint's weights, MB"))
             restore_buffers(modules, start)
@@ -100,15 +99,18 @@ def load_model(
 
 def _with_other_adapters(
     start: StartingPoint, reader: TensorReader, description: ModelDescription, seed: int
-) -> WeightSource | None:
-    """Returns the language model's weights if its adapters are not the checkpoint's, which cannot then be copied."""
-    if not (start.checkpoint and "language" in start.modules):
-        return None
-    manifest, ours = start.checkpoint.manifest, description.settings.language
-    theirs = manifest.config.model.language
-    if theirs.has_same_adapters(ours) and (not ours.lora or manifest.new_tokens == description.new_tokens):
-        return None
-    return StoredWeights(theirs, manifest.new_tokens, reader.names, reader.whole).for_new_stage(description, seed)
+) -> dict[str, WeightSource]:
+    """Returns the weights of each module whose adapters are not the checkpoint's, and which cannot then be copied."""
+    if not start.checkpoint:
+        return {}
+    manifest, converted = start.checkpoint.manifest, {}
+    stored = StoredWeights(manifest.config.model, manifest.new_tokens, reader.names, reader.whole)
+    for name in start.modules:
+        ours = description.settings.module(name)
+        has_other_rows = name == "language" and ours.lora and manifest.new_tokens != description.new_tokens
+        if has_other_rows or not stored.model.module(name).has_same_adapters(ours):
+            converted[name] = stored.for_new_stage(description, name, seed)
+    return converted
 
 
 def _address(box: ShardedTensor) -> int:

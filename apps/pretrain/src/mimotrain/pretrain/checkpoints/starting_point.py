@@ -21,6 +21,7 @@ from mimotrain.pretrain.config.paths import exists, paths_in, with_paths
 from mimotrain.pretrain.config.roles import Role, role_of
 
 _STAGE = "checkpoint.pretrained_checkpoint"
+_LORA = re.compile(r"model\.(language|encoders\.[^.]+)\.lora\b")
 _LEAVES_RESULT = re.compile(
     r"(parallel|performance|wandb|checkpoint)\b|train\.(train|exit|log|eval)_|batch\.micro_"
     r"|data\.(cache_dir|\w+_workers)"
@@ -152,7 +153,7 @@ def _new_stage_changes(checkpoint: store.Checkpoint, config: Config, modules: Co
     if "tokenizer" in changes and has_same_tokenizer(checkpoint, config, vocabulary_only=True):
         del changes["tokenizer"]
     # Adapters that do not go on are merged, and new ones start beside the weights.
-    changes = {key: line for key, line in changes.items() if not _is_within(key, "model.language.lora")}
+    changes = {key: line for key, line in changes.items() if not _LORA.match(key)}
     if refused := [line for key, line in changes.items() if _role(key) is Role.SHAPE]:
         raise ConfigError(f"checkpoint.pretrained_checkpoint {checkpoint.path} does not fit {', '.join(refused)}.")
     return tuple(line for key, line in changes.items() if _role(key) in (Role.FUNCTION, Role.INPUT))

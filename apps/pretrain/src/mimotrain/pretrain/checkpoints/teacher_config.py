@@ -121,7 +121,8 @@ def _encoders_for(student: ModelSettings, theirs: dict[str, Values]) -> dict[str
             if is_class:
                 section["type"] = ours
     frozen = {"frozen": True, "hidden_dropout": 0, "attention_dropout": 0}  # Such a tower encodes repeated items once.
-    return {name: values | frozen for name, values in theirs.items() if name in student.encoders}
+    needed = {name: values for name, values in theirs.items() if name in student.encoders}
+    return {name: values if values.get("lora") else values | frozen for name, values in needed.items()}
 
 
 def _unasked(what: str) -> ConfigError:

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     checkpoint, config = open_checkpoint(args, r"data\.seq_length", [Code.ENCODERS])
-    if args.adapter and not config.model.language.lora:
-        raise ConfigError(f"--adapter needs a run with model.language.lora, and {args.run} has none.")
+    if args.adapter and not any(module.lora for module in (config.model.language, *config.model.encoders.values())):
+        raise ConfigError(f"--adapter needs a run with model.language.lora or an encoder's, and {args.run} has none.")
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         raise ConfigError(f"{args.folder} is not an empty folder. Remove it, or name another.")
     if args.folder.resolve() == Path.cwd():

@@ -85,8 +85,7 @@ _NOT_IMPLEMENTED = {
     "has no reinforcement learning. objective.type=dpo learns from pairs": "reward_model",
     "takes the starting model as DPO's reference": "ref_model",
     "has no such loss. A forward step of your own can compute it": "label_smoothing label_smoothing_factor z_loss",
-    "has plain LoRA alone, on the language model": """lora.dropout lora_dropout use_dora use_rslora lora.bias
-        modules_to_save""",
+    "has plain LoRA alone": "use_dora use_rslora lora.bias modules_to_save",
     "has no augmentation, and always shuffles": "augment augmentation shuffle",
 }
 _OUR_KEYS = {
@@ -121,6 +120,8 @@ _OUR_KEYS = {
     "data.seq_length": "max_length max_seq_length cutoff_len",
     "model.language.lora.rank": "lora.r lora_r lora_rank",
     "model.language.lora.alpha": "lora_alpha",
+    "model.language.lora.dropout": "lora_dropout",
+    "model.encoders.NAME.lora, a section like model.language.lora": "vision_lora finetune_vision_layers",
     "model.language.lora.targets": "target_modules lora_target lora_targets lora_target_modules",
 }
 _HINTS = {name: f" mimotrain {what}." for what, names in _NOT_IMPLEMENTED.items() for name in names.split()}

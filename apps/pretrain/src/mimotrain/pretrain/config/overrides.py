@@ -27,6 +27,7 @@ _JINJA_OPENINGS = ("{{", "{%", "{#")
 _TOWER = "model.encoders.image"
 _WHOLE_MODEL = ("model.language", _TOWER)
 _MODULE = re.compile(r"model\.(language|encoders\.[^.]+)")
+_LORA = re.compile(rf"({_MODULE.pattern})\.lora\b")
 type _Kind = type[LanguageSettings | EncoderSettings]
 
 
@@ -106,13 +107,13 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
             yield from _old_model(tree, module, folder)
         if name == "frozen" and str(value).lower() == "true" and _MODULE.fullmatch(module):
             yield from (f"{module}.hidden_dropout", f"{module}.attention_dropout")
+        if (adapted := _LORA.match(key)) and value is not None:
+            yield f"{adapted[1]}.frozen"
         if module == "model.encoders" and value is None:
             yield from (f"parallel.encoders.{name}", f"optimizer.modules.{name}")
     if str(overrides.get("checkpoint.save")).lower() == "false":
         unused = "save_interval", "save_interval_in_mins", "async_save", "save_optimizer", "keep_last"
         yield from (f"checkpoint.{name}" for name in unused)
-    if any(key.startswith("model.language.lora") and value is not None for key, value in overrides.items()):
-        yield "model.language.frozen"
     yield from _old_schedules(overrides)
     yield from _old_held_out(tree, overrides)
 

@@ -139,18 +139,27 @@ def _pretrained(run: Run) -> Iterator[str]:
             yield f"warning: {encoder.from_pretrained} has no processor, so {name} gets the default for {encoder.type}."
 
 
+def _merged_adapters(run: Run, name: str) -> str | None:
+    """Names the adapters that were merged into a module's starting weights, if any were, as a sentence's start."""
+    start, source = run.starting_point, run.config.model.module(name).from_pretrained
+    if start.checkpoint and name in start.modules:
+        theirs = start.checkpoint.manifest.config.model.module(name)
+        if theirs.lora and not theirs.has_same_adapters(run.description.settings.module(name)):
+            whose = "the" if name == "language" else f"{name}'s"
+            return f"{whose} adapters of {start.checkpoint.path} are"
+    elif name in run.optimizer.shards and source and adapter_config(source):
+        return f"the peft adapter in {source} is"
+    return None
+
+
 def _lora(run: Run) -> Iterator[str]:
-    start, language = run.starting_point, run.description.settings.language
-    sources = (
-        run.config.model.module(name).from_pretrained for name in run.optimizer.shards if name not in start.modules
-    )
-    merged = [f"the peft adapter in {each} is" for each in dict.fromkeys(sources) if each and adapter_config(each)]
-    if start.checkpoint and "language" in start.modules:
-        theirs = start.checkpoint.manifest.config.model.language
-        if theirs.lora and not theirs.has_same_adapters(language):
-            merged.append(f"the adapters of {start.checkpoint.path} are")
-    for what in merged:
-        yield f"lora    {what} merged into the weights{', and new adapters start' if language.lora else ''}"
+    model, language = run.config.model, run.description.settings.language
+    merged: dict[str, bool] = {}  # With whether new adapters start in their place.
+    for name in ("language", *model.encoders):
+        if what := _merged_adapters(run, name):
+            merged[what] = merged.get(what) or bool(model.module(name).lora)
+    for what, has_new in merged.items():
+        yield f"lora    {what} merged into the weights{', and new adapters start' if has_new else ''}"
     if merged and run.context.dtype.itemsize < 4:
         yield "warning: bf16 rounds the merged weights, which takes much of a small update. precision=fp32 keeps it."
     if language.lora and (tokens := run.description.new_tokens):

@@ -144,11 +144,13 @@ class TransformersFamily(DecoderFamily):
         return [TransformersModel(self, description, groups, options, device)]
 
     def add_adapters(self, chunk: Any, specs: TensorSpecs, new_tokens: tuple[int, ...]) -> TensorSpecs:
-        from .lora import add_adapters, add_token_rows
+        from ..lora.plain import add_plain_adapters
+        from .token_rows import add_token_rows
 
         assert self.settings.lora
         check_targets(self.linear_layers, self.settings.lora)  # For remote code, this is the first chance.
-        specs = add_adapters(chunk, specs, self.settings.lora)
+        chunk.requires_grad_(False)
+        specs = add_plain_adapters(chunk, specs, self.settings)
         return {**specs, **add_token_rows(chunk, new_tokens)} if new_tokens else specs
 
     def pretrained_weights(self, model: "ModelSettings", initial: "WeightSource") -> "WeightSource":

@@ -46,8 +46,9 @@ def training_flops(model: ModelSettings, vocab_size: int) -> Flops:
     always_thrice = 2 * adapter_weights(language) + sum(each.state_flops for each in sublayers)
     tower, projector, tower_passes = {}, {}, {}
     for name, encoder in model.encoders.items():
-        tower_passes[name] = 1 if encoder.frozen else 3
-        tower[name] = tower_passes[name] * encoder.family.flops(encoder.positions)
+        tower_passes[name] = 1 if encoder.frozen else 2 if encoder.lora else 3
+        adapters = 3 * 2 * adapter_weights(encoder) * encoder.positions
+        tower[name] = tower_passes[name] * encoder.family.flops(encoder.positions) + adapters
         projector_passes = min(2, tower_passes[name]) if encoder.projector.frozen else 3
         projector[name] = projector_passes * 2 * encoder.family.projector_weights(width)
     return Flops(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..description import ModelDescription
 from ..layers.limits import LOGITS_AT_ONCE
+from ..lora import AdaptableSettings
 from .parameters import ParameterCount, encoder_matrices, encoder_parameters, language_matrices, language_parameters
 
 
@@ -54,10 +55,10 @@ def language_memory(
     settings = description.settings.language
     tokens = micro_batch_size * description.seq_length / cp
     masks = 2 * settings.hidden_size / tp if settings.hidden_dropout else 0
-    middles = settings.lora.rank * len(settings.adapted_layers) / settings.num_layers if settings.lora else 0
+    adapters = _adapter_values(settings, tp, value_bytes) / settings.num_layers
     slices, blocks = virtual_layout or (tp, cp)
     in_tile = [block.saved_values(slices, blocks, bool(virtual_layout)) for block in settings.family.blocks]
-    saved = [values * slices / tp + masks + middles for values in in_tile]
+    saved = [values * slices / tp + masks + adapters for values in in_tile]
     if virtual_layout and tp > 1:
         narrow = (sum(each.narrow_values for each in block.sublayers) for block in settings.native.blocks)
         saved = [values + own * (1 - 1 / tp) for values, own in zip(saved, narrow, strict=True)]
@@ -101,7 +102,8 @@ def encoder_memory(
     """Returns what a rank needs for an encoder that lies whole on one stage."""
     settings = description.settings.encoders[name]
     layers = 1 if settings.frozen else settings.used_layers * micro_batches_in_flight
-    block = settings.family.saved_values(tp)
+    # Without sequence parallelism, most masks are whole on each rank.
+    block = settings.family.saved_values(tp) + _adapter_values(settings, 1, value_bytes) / settings.used_layers
     per_token = layers * 2 * settings.hidden_size + block if recompute else layers * block
     features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
@@ -111,6 +113,14 @@ def encoder_memory(
         2 * sum(count) / settings.used_layers,
     )
     return _with_state(count, matrices, replicas, 1, value_bytes, activations, wrapper, gathered)
+
+
+def _adapter_values(settings: AdaptableSettings, tp: int, value_bytes: int) -> float:
+    """Returns the values per token that all adapters keep: each one's A x, and under dropout a byte for each input."""
+    if not (lora := settings.lora):
+        return 0
+    inputs = [inputs for _, inputs in settings.adapted_layers.values()]
+    return lora.rank * len(inputs) + (sum(inputs) / tp / value_bytes if lora.dropout else 0)
 
 
 def _with_state(

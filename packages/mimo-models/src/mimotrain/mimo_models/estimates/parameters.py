@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..description import ModelDescription, layers_by_stage
 from ..families.base.decoder import BlockCosts
+from ..lora import AdaptableSettings
 from ..settings import LanguageSettings
 
 
@@ -35,8 +36,8 @@ def language_parameters(
     if last:
         dense += settings.family.outer_parameters
         dense += 0 if first and description.tied_embeddings else table
-    if settings.lora:  # Evenly over the stages. tp splits about half of an adapter.
-        return ParameterCount(dense + held, adapter_weights(settings) * (1 + 1 / tp) / 2 / pp)
+    if settings.lora:  # Evenly over the stages.
+        return ParameterCount(dense + held, adapter_weights(settings, tp) / pp)
     return ParameterCount(dense + held, 0) if settings.frozen else ParameterCount(0, dense, held)
 
 
@@ -54,9 +55,10 @@ def language_matrices(description: ModelDescription, tp: int, ep: int, pp: int, 
     return ParameterCount(0, sum(each.matrix_weights(tp) for each in _blocks(settings, pp, vpp, stage)), count.experts)
 
 
-def adapter_weights(settings: LanguageSettings) -> int:
-    """Returns the weights in all of LoRA's adapters."""
-    return settings.lora.rank * sum(map(sum, settings.adapted_layers.values())) if settings.lora else 0
+def adapter_weights(settings: AdaptableSettings, tp: int = 1) -> float:
+    """Returns a rank's weights in all of a module's adapters. tp splits about half of an adapter."""
+    whole = settings.lora.rank * sum(map(sum, settings.adapted_layers.values())) if settings.lora else 0
+    return whole * (1 + 1 / tp) / 2
 
 
 def encoder_parameters(description: ModelDescription, name: str, tp: int) -> ParameterCount:
@@ -65,13 +67,14 @@ def encoder_parameters(description: ModelDescription, name: str, tp: int) -> Par
     tp, bias = settings.family.slices(tp), out if settings.projector.bias else 0
     tower, fixed = settings.family.parameters(tp)
     projector = (settings.family.projector_weights(out) + bias) / tp + (bias if settings.projector.type == "mlp" else 0)
-    frozen = (tower if settings.frozen else 0) + (projector if settings.projector.frozen else 0)
-    return ParameterCount(frozen + fixed, tower + projector - frozen)
+    frozen = (0 if settings.trains_own_weights else tower) + (projector if settings.projector.frozen else 0)
+    return ParameterCount(frozen + fixed, tower + projector - frozen + adapter_weights(settings, tp))
 
 
 def encoder_matrices(description: ModelDescription, name: str, tp: int) -> ParameterCount:
     """Counts the trained weights among `encoder_parameters` that are in hidden matrices."""
     settings, out = description.settings.encoders[name], description.settings.language.hidden_size
-    tower = 0 if settings.frozen else settings.family.matrix_weights(tp)
-    projector = 0 if settings.projector.frozen else settings.family.projector_weights(out) / settings.family.slices(tp)
+    family, slices = settings.family, settings.family.slices(tp)
+    tower = family.matrix_weights(tp) if settings.trains_own_weights else adapter_weights(settings, slices)
+    projector = 0 if settings.projector.frozen else family.projector_weights(out) / slices
     return ParameterCount(0, tower + projector)

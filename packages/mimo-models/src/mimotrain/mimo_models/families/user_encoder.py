@@ -69,6 +69,11 @@ class UserEncoder(ReplicatedTower):
     state = TowerState()
 
     def check(self) -> None:
+        if self.settings.lora:
+            raise ValueError(
+                "lora does not work with your own class. Remove it. The class may hold adapters of its own, since a "
+                "parameter that does not require a gradient is not trained"
+            )
         for key, declared in EncoderSettings.model_fields.items():
             if key not in _USED_KEYS and getattr(self.settings, key) != NO_SIZES.get(key, declared.default):
                 raise ValueError(f"{key} does nothing for your own class, which takes `options`. Remove it")

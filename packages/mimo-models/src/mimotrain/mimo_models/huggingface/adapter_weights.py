@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from ..errors import ModelError
 from .adapter_config import WAY_OUT, AdapterConfig
-from .files import adapter_config, base_of, find_file, read_config
+from .files import ENCODER_ADAPTERS, adapter_config, base_of, find_file, read_config
 from .weight_files import WeightFiles, open_file
-from .weight_map import KeyFinder, WeightMap
+from .weight_map import VIT_RENAMES, KeyFinder, WeightMap
 
 _WRAPPERS = ("base_model", "model", "language_model", "vision_model")
 """The parts of a key that differ between a model's files, its classes and the versions of transformers."""
@@ -100,7 +101,10 @@ class AdaptedWeights:
         if not (name and (stored := open_file(self._source, name))):
             raise ModelError(f"{self._source} has an adapter_config.json, but no weights in {' or '.join(names)}.")
         base_keys, updates = {_plain(key): key for key in self.keys}, dict[str, _Update]()
+        has_encoders_apart = Path(self._source, ENCODER_ADAPTERS).is_dir()
         for key, tensor in stored.items():
+            if has_encoders_apart and key.startswith("base_model.model.encoders."):  # Each encoder reads its own.
+                continue
             found = _KEY.fullmatch(key.removeprefix("base_model.model."))
             if found and found["unused"]:
                 continue
@@ -156,6 +160,8 @@ class AdaptedWeights:
 
 
 def _plain(key: str) -> str:
+    for old, new in VIT_RENAMES.items():
+        key = key.replace(old, new)
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 

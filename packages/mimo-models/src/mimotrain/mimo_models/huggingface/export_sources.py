@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import ModelError
 from ..lazy import huggingface_hub
-from .files import base_of, is_at_hand, raw_config
+from .files import ENCODER_ADAPTERS, base_of, encoder_folder, is_at_hand, raw_config
 from .module_folders import ENCODERS_KEY, JOINED, recorded_classes
 
 
@@ -27,7 +27,11 @@ def module_sources(source: str) -> dict[str, str] | None:
     if not (isinstance(names, list) and all(str(name).replace("-", "_").isidentifier() for name in names)):
         raise ModelError(f"{source} has a value for {ENCODERS_KEY} in its config.json that no export writes.")
     language = str(folder / "language") if base == source else source
-    return {"language": language} | {name: str(folder / name) for name in names}
+    sources = {"language": language}
+    for name in names:
+        adapter = Path(source, ENCODER_ADAPTERS, name)
+        sources[name] = str(adapter if adapter.is_dir() else folder / name)
+    return sources
 
 
 def with_module_sources(model: dict[str, Any], trust_code: bool = False) -> dict[str, Any]:
@@ -58,6 +62,7 @@ def _encoder(name: str, folder: str, given: object, trust_code: bool) -> object:
     values = {"from_pretrained": folder} | given
     if isinstance(projector := values.get("projector") or {}, dict):
         values["projector"] = dict(projector)
+    folder = encoder_folder(folder)
     for part, recorded in recorded_classes(folder, raw_config(folder)).items():
         section, key = (values, "type") if part == "tower" else (values["projector"], "projector.type")
         if isinstance(section, dict) and not section.get("type"):

@@ -15,6 +15,8 @@ from .remote_code import code_files, remote_classes
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+ENCODER_ADAPTERS = "encoders"
+"""In the adapter of a joined model: the folder that has each encoder's part again, as an adapter of that tower."""
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 NO_CLASS_FILE = "no_class.txt"
@@ -169,15 +171,25 @@ def _named_base(source: str) -> str | None:
         return None
     if Path(source, "config.json").is_file() and any(any(Path(source).glob(each)) for each in _WEIGHTS):
         return None
+    if (own := encoder_folder(source)) != source:
+        return own
     if not (base := config.base_model_name_or_path):
         raise ModelError(f"{source} is a peft adapter that names no base. Set its base_model_name_or_path.")
     for inner in ("base", "base/language"):  # An export that holds its base may have moved since.
         if base.endswith(f"/{inner}") and Path(source, inner, "config.json").is_file():
             base = str(Path(source, inner))
             break
-    # The adapters are the language model's, whose keys are the same in its own folder.
+    # The language model's keys are the same in its own folder. Those of encoders have `ENCODER_ADAPTERS`.
     has_own_folder = Path(base, "language/config.json").is_file() and is_joined(base)
     return str(Path(base, "language")) if has_own_folder else base
+
+
+def encoder_folder(source: str) -> str:
+    """Returns `source`, unless it is one of an export's `ENCODER_ADAPTERS`: then that encoder's folder in the base."""
+    path = Path(source)
+    base = path.parent.parent / "base" / path.name
+    is_adapter = path.parent.name == ENCODER_ADAPTERS and (path / "adapter_config.json").is_file()
+    return str(base) if is_adapter and (base / "config.json").is_file() else source
 
 
 def raw_config(source: str) -> dict[str, Any]:

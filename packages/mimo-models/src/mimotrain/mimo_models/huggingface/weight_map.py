@@ -9,6 +9,10 @@ from ..errors import ModelError
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
+VIT_RENAMES = {f"attention.attention.{part}": f"attention.{part[0]}_proj" for part in ("query", "key", "value")}
+VIT_RENAMES["attention.output.dense"] = "attention.o_proj"
+"""What the files of DINOv2 call its attention's layers, and what the modules of transformers 5 do."""
+
 
 @dataclass(frozen=True)
 class WeightMap:

@@ -1,6 +1,7 @@
-"""The pass that gives a built language model its adapters, and their starting values."""
+"""The pass that gives adapters to a module that is built on megatron-core, and the starting values of all adapters."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,29 +10,32 @@ from torch import Tensor
 from ..description import ModelDescription
 from ..layers.token_rows import TokenRows
 from ..modules.language import LanguageModel
+from ..modules.megatron_encoder import MegatronEncoder
 from ..parameters.pieces import Piece, WeightSource, tensor_pieces
 from ..parameters.seeds import seed_for
 from ..parameters.tensors import TensorSpec, TensorSpecs, unsplit
-from . import LORA_A, LORA_B, LORA_ROWS, LoraSettings
+from . import LORA_A, LORA_B, LORA_ROWS, AdaptableSettings
 from .modeling import AdaptedLinear
 
 
-def add_adapters(chunk: LanguageModel, specs: TensorSpecs, lora: LoraSettings) -> TensorSpecs:
-    """Freezes a chunk and wraps its target layers. Takes the specs of its tensors, and returns the new ones."""
-    targets, tp = {f"{layer}.weight" for layer in chunk.settings.adapted_layers}, chunk.pg_collection.tp
-    chunk.requires_grad_(False)
-    chunk.input_requires_grad = True  # Or a recomputed layer would have no backward pass, even for its adapters.
+def add_adapters(
+    chunk: LanguageModel | MegatronEncoder, specs: TensorSpecs, settings: AdaptableSettings
+) -> TensorSpecs:
+    """Wraps a frozen chunk's target layers. Takes the specs of its tensors, and returns the new ones."""
+    assert settings.lora
+    lora, tp = settings.lora, chunk.pg_collection.tp
+    targets = {f"{layer}.weight" for layer in settings.adapted_layers}
     specs = dict(specs)
     for key, weight in list(specs.items()):
         if not (parts := [name for name in weight.shapes if name in targets]):
             continue
         path = key.removesuffix(".weight")
-        layer = chunk.get_submodule(path)
+        layer: Any = chunk.get_submodule(path)
         for own, _ in layer.named_parameters():
             specs[f"{path}.layer.{own}"] = specs.pop(f"{path}.{own}")
         specs[f"{path}.a"], specs[f"{path}.b"] = _adapter_specs(weight, parts, lora.rank)
         scales = _scales(weight, parts, len(layer.weight), lora.scale, tp)
-        chunk.set_submodule(path, AdaptedLinear(layer, weight.axis, scales, lora.rank, chunk.config))
+        chunk.set_submodule(path, AdaptedLinear(layer, weight.axis, scales, lora, chunk.config))
     return specs
 
 

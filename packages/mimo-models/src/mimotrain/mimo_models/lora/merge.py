@@ -11,7 +11,7 @@ from torch import Tensor
 from ..description import ModelDescription
 from ..errors import ModelError
 from ..parameters.pieces import Piece, WeightSource
-from ..settings import LanguageSettings
+from ..settings import ModelSettings
 from . import LORA_A, LORA_B, LORA_ROWS
 from .convert import with_new_adapters
 
@@ -20,7 +20,7 @@ from .convert import with_new_adapters
 class StoredWeights:
     """A run's logical parameters, with what it takes to merge its adapters."""
 
-    language: LanguageSettings
+    model: ModelSettings
     new_tokens: tuple[int, ...]
     names: Collection[str]
     read: Callable[[str], Tensor]
@@ -28,10 +28,12 @@ class StoredWeights:
 
     def merged(self, name: str) -> Tensor:
         """Returns a whole parameter, with what LoRA has learnt for it."""
-        layer, lora, values = name.removesuffix(".weight"), self.language.lora, self.read(name)
-        if lora and layer + LORA_A in self.names:
+        layer, values = name.removesuffix(".weight"), self.read(name)
+        module, _, own_name = layer.partition(".")
+        settings = self.model.module(module)
+        if (lora := settings.lora) and layer + LORA_A in self.names:
             a, b = self.read(layer + LORA_A), self.read(layer + LORA_B)
-            transposed = self.language.family.linear_layers[layer.removeprefix("language.")].transposed
+            transposed = settings.linear_layers[own_name].transposed
             return values.addmm(*((a.T, b.T) if transposed else (b, a)), alpha=lora.scale)
         if layer + LORA_ROWS in self.names:
             return values.index_copy(0, torch.tensor(self.new_tokens), self.read(layer + LORA_ROWS))
@@ -57,18 +59,19 @@ class StoredWeights:
             "update's size. To keep all of it, export with --adapter, or with --dtype float32 and load it in float32."
         ]
 
-    def for_new_stage(self, description: ModelDescription, seed: int) -> WeightSource:
-        """Returns the weights of a language model that starts from these, whatever LoRA settings either has."""
+    def for_new_stage(self, description: ModelDescription, module: str, seed: int) -> WeightSource:
+        """Returns the weights of a module that starts from these, whatever LoRA settings either has."""
         go_on = set[str]()
-        if self.language.has_same_adapters(description.settings.language):
+        if self.model.module(module).has_same_adapters(description.settings.module(module)):
             go_on = {name for name in self.names if name.endswith((LORA_A, LORA_B))}
-        # The pieces of query, key and value take turns.
         source = {"from_pretrained": description.settings.language.from_pretrained}  # Any remote code is there now.
-        merging = replace(self, language=self.language.model_copy(update=source), names=set(self.names) - go_on)
-        whole = functools.lru_cache(maxsize=3)(merging.merged)
+        model = self.model.model_copy(update={"language": self.model.language.model_copy(update=source)})
+        merging = replace(self, model=model, names=set(self.names) - go_on)
+        whole = functools.lru_cache(maxsize=3)(merging.merged)  # The pieces of query, key and value take turns.
+        buffers = description.settings.language.family.buffer_names if module == "language" else ()
 
         def stored(piece: Piece) -> Tensor:
-            if piece.name in description.settings.language.family.buffer_names:  # They are restored afterwards.
+            if piece.name in buffers:  # They are restored afterwards.
                 return torch.zeros(piece.shape)
             if (shape := tuple(whole(piece.name).shape) if piece.name in self.names else None) != piece.shape:
                 raise ModelError(f"the checkpoint's {piece.name} has the shape {shape}, and not {piece.shape}.")

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..layers.norms import mark_sequence_parallel
 from ..layers.numerics import LayerConfig
 from ..layers.tiling.tiles import Tiled, each
+from . import LoraSettings
+from .dropout import DroppedProduct, draw_masks
 
 
 class AdaptedLinear(torch.nn.Module):
@@ -19,16 +21,16 @@ class AdaptedLinear(torch.nn.Module):
     other, and each row of B belongs to the part that the same row of the layer does.
     """
 
-    def __init__(self, layer: Any, axis: int | None, scales: Tensor, rank: int, config: LayerConfig) -> None:
+    def __init__(self, layer: Any, axis: int | None, scales: Tensor, lora: LoraSettings, config: LayerConfig) -> None:
         """tp splits the layer's weight along `axis`, if any.
 
         `scales` is [this rank's rows, parts, 1], and zero where a row does not belong to a part.
         """
         super().__init__()
         self.layer, self._scales, weight = layer, scales, layer.weight
-        self._tiling, self._axis = config.tiling, axis
-        self.a = torch.nn.Parameter(weight.new_empty(scales.size(1) * rank, weight.size(1)))
-        self.b = torch.nn.Parameter(weight.new_empty(len(weight), rank))
+        self._tiling, self._axis, self._dropout = config.tiling, axis, lora.dropout
+        self.a = torch.nn.Parameter(weight.new_empty(scales.size(1) * lora.rank, weight.size(1)))
+        self.b = torch.nn.Parameter(weight.new_empty(len(weight), lora.rank))
         for matrix, own_axis in ((self.a, 1), (self.b, 0)):
             if own_axis == axis:
                 set_tensor_model_parallel_attributes(matrix, True, axis, 1)
@@ -39,7 +41,12 @@ class AdaptedLinear(torch.nn.Module):
         """Returns the product, and a bias that is still to be added."""
         tiling = self._tiling
         self._scales = self._scales.to(self.b.device, non_blocking=True)
-        x, middle = each(_Down.apply, x, tiling.sliced(self.a, axis=1) if self._axis == 1 else self.a)
+        a = tiling.sliced(self.a, axis=1) if self._axis == 1 else self.a
+        if self.training and self._dropout:
+            masks = tiling.drawing(draw_masks, x, self._scales.size(1), self._dropout, split=self._axis == 1)
+            middle = each(DroppedProduct.apply, x, a, masks, self._dropout)
+        else:
+            x, middle = each(_Down.apply, x, a)
         output, bias = self.layer(x)
         if self._axis == 0:
             return each(_Up.apply, output, tiling.spread(middle), *map(tiling.sliced, (self.b, self._scales))), bias

@@ -47,7 +47,7 @@ class MegatronEncoder(Encoder):
         self.decoder = TransformerBlock(self.config, layers, post_process=False, pg_collection=groups)
         normed = self.post_process and self.family.has_final_norm
         self.final_norm = Norm(self.config, settings.hidden_size, settings.layernorm_epsilon) if normed else None
-        if settings.frozen:
+        if not settings.trains_own_weights:
             self.requires_grad_(False)
 
         if self.post_process and settings.projector.type not in ("linear", "mlp"):
@@ -92,6 +92,8 @@ class MegatronEncoder(Encoder):
             hidden = inputs.detach() if self.settings.frozen else inputs
         else:
             hidden = self.stem({key: x.to(self._device, non_blocking=True) for key, x in inputs.items()})
+        if self.settings.lora and torch.is_grad_enabled():
+            hidden.requires_grad_()  # Or a recomputed block would have no backward pass, even for its adapters.
         return self.decoder(hidden, attention_mask=None)
 
     def _encode(self, inputs: Inputs | Tensor, lengths: list[int]) -> Tensor:

@@ -32,7 +32,7 @@ class ReplicatedEncoder(Encoder):
         else:
             self.tower = self.family.build_tower()
         self.logical_names |= {f"tower.{key}": own for key, own in self.family.logical_names(self.tower).items()}
-        if self.settings.frozen:
+        if not self.settings.trains_own_weights:
             self.tower.requires_grad_(False)
         self._add_unsplit_projector()
         recompute = options.recompute == "full" and not self.settings.frozen

@@ -11,7 +11,7 @@ from ..errors import ModelError
 from ..families.base.whole import WholeFamily
 from ..families.user_encoder import UserEncoder
 from ..huggingface.adapter_weights import open_weights
-from ..huggingface.files import find_file, read_config
+from ..huggingface.files import encoder_folder, find_file, read_config
 from ..huggingface.module_folders import PROJECTOR_FILE
 from ..huggingface.weight_map import KeyFinder
 from ..settings import EncoderSettings, LanguageSettings, ModelSettings
@@ -84,7 +84,7 @@ def untrained_weights(settings: LanguageSettings | EncoderSettings) -> list[str]
 
 
 def _exported_projector(source: str, key: str, piece: Piece) -> Tensor:
-    if not (path := find_file(source, PROJECTOR_FILE)):
+    if not (path := find_file(encoder_folder(source), PROJECTOR_FILE)):
         raise ModelError(f"{source} lacks the {PROJECTOR_FILE} that it was exported with.")
     file = safe_open(path, "pt")
     if key not in file.keys() or (values := file.get_tensor(key)).shape != piece.shape:  # noqa: SIM118

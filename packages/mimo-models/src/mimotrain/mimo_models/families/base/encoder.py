@@ -4,6 +4,7 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from ...lora import LinearLayer
 from ...standalone.items import pooled_count
 from ...sublayers.attention import Attention
 from ...sublayers.block import Block
@@ -49,6 +50,11 @@ class EncoderFamily(ModuleFamily["EncoderSettings"]):
     def code_digest(self) -> str:
         """Changes with any code, other than this package's, that decides the features."""
         return ""
+
+    @property
+    def linear_layers(self) -> dict[str, LinearLayer]:
+        """Those that LoRA may adapt, by their logical names."""
+        return {}
 
     # Sizes and costs.
 

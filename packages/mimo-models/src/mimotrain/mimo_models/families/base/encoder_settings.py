@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +11,8 @@ from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_valid
 from ...errors import require
 from ...huggingface.module_folders import OWN_CLASS, RecordedEncoder
 from ...lazy import PreTrainedConfig
-from ...module_settings import Settings, TransformerSettings, merged
+from ...lora import AdaptableSettings, LinearLayer, LoraSettings, check_targets
+from ...module_settings import Settings, merged
 from ...roles import ChangesFunction, PreparesInputs, SetsUpRun, ShapesWeights, UsersChoice
 from .encoder import Activation, EncoderFamily
 from .exported_classes import with_exported_options
@@ -66,7 +68,7 @@ class ProjectorSettings(Settings):
         return self
 
 
-class EncoderSettings(TransformerSettings):
+class EncoderSettings(AdaptableSettings):
     """An entry of `model.encoders`: an encoder and its projector."""
 
     type: ShapesWeights[TypeName]
@@ -95,6 +97,9 @@ class EncoderSettings(TransformerSettings):
     """The hidden state that is projected, counted as in transformers: -1 follows the last block, -2 the one before."""
     projector: UsersChoice[ProjectorSettings] = Field(default_factory=ProjectorSettings)
     """The projector."""
+    lora: SetsUpRun[LoraSettings | None] = None
+    """Train low-rank adapters in the tower's blocks, and leave the rest of the tower as it is. The projector follows
+    its own frozen."""
 
     @field_validator("type")
     @classmethod
@@ -129,6 +134,10 @@ class EncoderSettings(TransformerSettings):
     @property
     def family(self) -> EncoderFamily:
         return EncoderFamily.registry[CLASS_FORM if is_class_name(self.type) else self.type](self)
+
+    @property
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        return self.family.linear_layers
 
     @property
     def modality(self) -> Literal["image", "audio"]:
@@ -184,4 +193,6 @@ class EncoderSettings(TransformerSettings):
                 f"feature_layer {self.feature_layer} names no block: use 1 to {self.num_layers}, "
                 f"or -1 to -{self.num_layers}"
             )
+        if self.lora:
+            check_targets(self.linear_layers, self.lora)
         return self

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ...errors import ModelError
-from ...huggingface.files import find_file, is_at_hand, raw_config, read_config
+from ...huggingface.files import encoder_folder, find_file, is_at_hand, raw_config, read_config
 from ...huggingface.module_folders import OWN_CLASS, PART_FILES, RecordedEncoder, buffers_file, recorded_classes
 from ...module_settings import merged
 from ...parameters.buffers import Buffer
@@ -17,7 +17,7 @@ def with_exported_options(values: dict[str, Any]) -> dict[str, Any]:
     """Completes an encoder's values by what its `from_pretrained` records for the classes that they name."""
     if not ((source := values.get("from_pretrained")) and isinstance(source, str)):
         return values
-    config = raw_config(source)
+    config = raw_config(encoder_folder(source))
     classes, is_own = recorded_classes(source, config), is_class_name(str(name_of(values.get("type"))))
     if is_own and config.get("model_type") != OWN_CLASS:
         raise ModelError("from_pretrained does nothing for your own class, unless it names that class in an export")
@@ -51,13 +51,14 @@ def exported_buffers(settings: "EncoderSettings", name: str) -> dict[str, Buffer
     for part, recorded in _classes(source).items():
         if part == "tower" or has_exported_projector(settings):
             for key, persistent in recorded["buffers"].items():
-                if path := find_file(source, PART_FILES[part] if persistent else buffers_file(PART_FILES[part])):
+                file = PART_FILES[part] if persistent else buffers_file(PART_FILES[part])
+                if path := find_file(encoder_folder(source), file):
                     found[f"{name}.{part}.{key}"] = Buffer(safe_open(path, "pt").get_tensor(key), persistent)
     return found
 
 
 def _classes(source: str) -> dict[str, dict[str, Any]]:
-    return recorded_classes(source, raw_config(source))
+    return recorded_classes(source, raw_config(encoder_folder(source)))
 
 
 def _is_same(kind: str, recorded: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from ...errors import ModelError, UnsupportedOption, require
 from ...huggingface.files import read_config
 from ...huggingface.module_folders import RecordedLanguage
 from ...lazy import PreTrainedConfig
-from ...lora import LoraSettings, adapted_layers, check_targets
+from ...lora import AdaptableSettings, LinearLayer, LoraSettings, check_targets
 from ...module_settings import merged
 from ...roles import ChangesFunction, ShapesWeights, SteersTraining, UsersChoice
 from ...sublayers.attention import AttentionSettings
@@ -36,7 +36,7 @@ class BlockKind(NamedTuple):
     experts: bool
 
 
-class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, LatentAttentionSettings):
+class LanguageSettings(AdaptableSettings, AttentionSettings, DeltaNetSettings, ExpertSettings, LatentAttentionSettings):
     """The `model.language` section of a config."""
 
     architecture: ShapesWeights[Annotated[str, AfterValidator(_check_architecture)]] = "llama"
@@ -155,10 +155,6 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
         return key in self.family.keys
 
     @property
-    def trains_own_weights(self) -> bool:
-        return not (self.frozen or self.lora)
-
-    @property
     def head_size(self) -> int:
         return self.latent_head_size or self.kv_channels or super().head_size
 
@@ -188,17 +184,8 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
         return [BlockKind(self.has_delta_net(index), self.has_experts(index)) for index in range(self.num_layers)]
 
     @property
-    def adapted_layers(self) -> dict[str, tuple[int, ...]]:
-        """The linear layers that have an adapter, by their logical names, each with its outputs and inputs."""
-        return adapted_layers(self.family.linear_layers, self.lora) if self.lora else {}
-
-    def has_same_adapters(self, other: "LanguageSettings") -> bool:
-        """Tells whether both have adapters of one rank and scale on the same layers, or neither has any."""
-        if not (self.lora and other.lora):
-            return not (self.lora or other.lora)
-        same_size = (self.lora.rank, self.lora.scale) == (other.lora.rank, other.lora.scale)
-        # Only `other` is asked for its layers: these may be a stored run's settings, whose remote code has moved.
-        return same_size and adapted_layers(other.family.linear_layers, self.lora) == other.adapted_layers
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        return self.family.linear_layers
 
     @property
     def derived(self) -> dict[str, object]:
@@ -208,8 +195,6 @@ class LanguageSettings(AttentionSettings, DeltaNetSettings, ExpertSettings, Late
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
-        if self.lora and self.frozen:
-            raise ValueError("frozen would freeze lora's adapters too, and lora leaves the rest alone. Remove frozen")
         self.family.check()
         if self.lora and self.lora.targets and not self.family.remote_code:
             check_targets(self.family.linear_layers, self.lora)

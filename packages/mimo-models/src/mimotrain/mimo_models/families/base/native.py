@@ -48,8 +48,9 @@ class NativeTier(DecoderFamily):
     def add_adapters(self, chunk: Any, specs: TensorSpecs, new_tokens: tuple[int, ...]) -> TensorSpecs:
         from ...lora.convert import add_adapters, add_token_rows
 
-        assert self.settings.lora
-        specs = add_adapters(chunk, specs, self.settings.lora)
+        chunk.requires_grad_(False)
+        chunk.input_requires_grad = True  # Or a recomputed layer would have no backward pass, even for its adapters.
+        specs = add_adapters(chunk, specs, self.settings)
         return {**specs, **add_token_rows(chunk, new_tokens)} if new_tokens else specs
 
     def pretrained_weights(self, model: "ModelSettings", initial: "WeightSource") -> "WeightSource":

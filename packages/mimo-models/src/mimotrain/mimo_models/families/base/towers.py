@@ -6,6 +6,8 @@ from typing import ClassVar, cast
 
 from ...huggingface.weight_map import KeyFinder
 from ...lazy import Module, PreTrainedConfig, PreTrainedModel, Tensor, transformers
+from ...lora import LinearLayer
+from ...parameters.tensors import Shape
 from .encoder import EncoderFamily
 from .media import Inputs
 
@@ -37,6 +39,20 @@ class PublishedEncoder(EncoderFamily):
     def has_final_norm(self) -> bool:
         """Whether a norm follows the feature layer. transformers' last hidden state has one, and the others do not."""
         return self.settings.used_layers == self.settings.num_layers
+
+    @property
+    def block_layers(self) -> dict[str, Shape]:
+        """The outputs and inputs of each linear layer of a block, by its logical name there."""
+        return self.block.linear_layers
+
+    @property
+    def linear_layers(self) -> dict[str, LinearLayer]:
+        weight_map, in_block = self.weight_map, {}
+        for name, shape in self.block_layers.items():
+            key = weight_map.spellings(weight_map.keys[f"layers.*.{name}.weight"])[-1]  # The newest.
+            in_block[name] = LinearLayer(key.split(".")[-2], shape)
+        blocks = range(self.settings.used_layers)
+        return {f"layers.{index}.{name}": layer for index in blocks for name, layer in in_block.items()}
 
     @abstractmethod
     def stem_flops(self, positions: int) -> int:

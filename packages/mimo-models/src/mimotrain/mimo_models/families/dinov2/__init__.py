@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from ...errors import require
-from ...huggingface.weight_map import WeightMap, weights
+from ...huggingface.weight_map import VIT_RENAMES, WeightMap, weights
 from ...lazy import ImageProcessor, PreTrainedConfig, PreTrainedModel, Tensor, torch, transformers
 from ...standalone.items import ItemProcessor
 from ..base.media import Inputs
@@ -66,12 +66,11 @@ class Dinov2(TransformersTower):
         keys |= weights(_BLOCK, blocks="encoder.layer", bias=True) | weights({"final_norm": "layernorm"}, bias=True)
         keys["layers.*.attention_scale"] = "encoder.layer.*.layer_scale1.lambda1"
         keys["layers.*.mlp_scale"] = "encoder.layer.*.layer_scale2.lambda1"
-        renames = {f"attention.attention.{part}": f"attention.{part[0]}_proj" for part in ("query", "key", "value")}
         return WeightMap(
             keys,
             unused=("embeddings.mask_token",),
             constants={} if self.has_final_norm else {"layernorm.weight": 1, "layernorm.bias": 0},
-            renames=renames | {"attention.output.dense": "attention.o_proj"},
+            renames=VIT_RENAMES,
         )
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor | None:

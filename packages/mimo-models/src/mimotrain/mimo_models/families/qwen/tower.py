@@ -20,6 +20,7 @@ from ...lazy import (
     vision_utils,
 )
 from ...module_settings import SIZES, read_sizes, write_sizes
+from ...parameters.tensors import Shape
 from ..base.encoder import Activation
 from ..base.media import Inputs, ItemTensors
 from ..base.towers import PublishedEncoder, TowerWithProjector
@@ -86,6 +87,12 @@ class QwenTower(PublishedEncoder, TowerWithProjector):
     @property
     def feature_size(self) -> int:
         return super().feature_size * (1 + self.deepstack_levels)
+
+    @property
+    def block_layers(self) -> dict[str, Shape]:
+        width, apart = self.settings.hidden_size, {"attention.query", "attention.key", "attention.value"}
+        others = {name: shape for name, shape in super().block_layers.items() if name not in apart}
+        return {"attention.qkv": (3 * width, width), **others}
 
     @property
     def _stem_weights(self) -> int:

@@ -1,58 +1,16 @@
-"""The pass that gives one of transformers' decoders its adapters, and the rows of its new tokens."""
+"""The pass that lets LoRA train the rows of new tokens in one of transformers' decoders."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError
 from ..layers.token_rows import OwnRows
-from ..lora import LORA_A, LORA_B, LORA_ROWS, LinearLayer, LoraSettings
+from ..lora import LORA_ROWS
 from ..parameters.tensors import TensorSpecs, unsplit
 from .modeling import TransformersModel
-
-
-class AdaptedLayer(nn.Module):
-    """Adds a multiple of B A x to a layer's output. A model that reads its `weight` instead gets the merged one."""
-
-    def __init__(self, layer: Any, kind: LinearLayer, lora: LoraSettings) -> None:
-        super().__init__()
-        self.layer, self._scale, self._transposed = layer, lora.scale, kind.transposed
-        self.a = nn.Parameter(torch.empty(lora.rank, kind.shape[1]))
-        self.b = nn.Parameter(torch.empty(kind.shape[0], lora.rank))
-
-    @property
-    def weight(self) -> Tensor:
-        update = self._scale * (self.b @ self.a)
-        return self.layer.weight + (update.T if self._transposed else update)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("layer"), name)
-
-    def forward(self, x: Tensor, *more: object) -> Tensor:
-        if type(self.layer) in (nn.Linear, Conv1D):
-            return self.layer(x).add(F.linear(F.linear(x, self.a), self.b), alpha=self._scale)
-        return torch.func.functional_call(self.layer, {"weight": self.weight}, (x, *more))  # It may do anything.
-
-
-def add_adapters(chunk: TransformersModel, specs: TensorSpecs, lora: LoraSettings) -> TensorSpecs:
-    """Freezes a chunk and wraps its target layers. Takes the specs of its tensors, and returns the new ones."""
-    chunk.requires_grad_(False)
-    specs = dict(specs)
-    for name in chunk.settings.adapted_layers:
-        kind, path = chunk.anatomy.linear_layers[name], f"model.{name}"
-        layer = chunk.get_submodule(path)
-        for own, _ in layer.named_parameters():
-            specs[f"{path}.layer.{own}"] = specs.pop(f"{path}.{own}")
-        specs[f"{path}.a"] = unsplit(name + LORA_A, lora.rank, kind.shape[1], hidden_matrices=1)
-        specs[f"{path}.b"] = unsplit(name + LORA_B, kind.shape[0], lora.rank, hidden_matrices=1)
-        chunk.set_submodule(path, AdaptedLayer(layer, kind, lora))
-    return specs
 
 
 def add_token_rows(chunk: TransformersModel, new_tokens: tuple[int, ...]) -> TensorSpecs:
