@@ -48,6 +48,9 @@ def bytes_held(config):
         ),
         ({"ep": 2, "dp": 2}, "model.language.num_experts=4"),
         ({"dp": 2}, "parallel.data_parallel=ddp model.language.lora.rank=4"),
+        ({"ep": 2, "dp": 2}, "model.language.num_experts=4 optimizer.type=muon precision=bf16"),
+        long({"tp": 2}, "optimizer.type=muon model.encoders.image.frozen=true"),
+        long({"dp": 2}, "optimizer.type=muon model.language.lora.rank=4 model.encoders.image.lora.rank=2"),
     ],
 )
 def test_counted_bytes_are_what_ranks_hold(job, sizes, overrides):
@@ -65,8 +68,9 @@ def test_counted_bytes_are_what_ranks_hold(job, sizes, overrides):
 
 
 @pytest.mark.long
-def test_the_vocabulary_is_padded_for_the_slices_of_bitwise_numerics(job):
-    config = configured(job, "numerics=bitwise precision=bf16")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_vocabulary_is_padded_for_the_slices_of_bitwise_numerics(job, optimizer):
+    config = configured(job, f"numerics=bitwise precision=bf16 optimizer.type={optimizer}")
     [(held, vocabulary)] = run_ranks(bytes_held, 1, config)
     description = ModelDescription.of(config.model, tokenizer_size=vocabulary, seq_length=128)
     own = Job(config, description, GPUS["h100"], 1, 8, 8, Samples.assumed(config))

@@ -75,6 +75,8 @@ def recipes_advice():
 
 def commands():
     for line in "\n".join(blocks("sh")).replace("\\\n", " ").splitlines():
+        if "$lr" in line:  # test_commands.py runs the sweep in a shell.
+            continue
         words = shlex.split(line.partition("mimotrain ")[2], comments=True)
         if overrides := [word for word in words if re.match(r"[a-z_.]+=", word)]:
             yield words[1] if words[1] in recipe_names() else "digits", overrides

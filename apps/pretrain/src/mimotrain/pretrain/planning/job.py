@@ -89,6 +89,15 @@ class Job:
     samples: Samples
     teacher: ModelDescription | None = None
 
+    @property
+    def uses_muon(self) -> bool:
+        return self.config.optimizer.type == "muon"
+
+    @cached_property
+    def with_adamw(self) -> Self:
+        optimizer = self.config.optimizer.model_copy(update={"type": "adamw"})
+        return replace(self, config=self.config.model_copy(update={"optimizer": optimizer}))
+
     @cached_property
     def frozen(self) -> Self | None:
         """The work of a model that goes forward over each step first: the teacher, or DPO's reference."""

@@ -8,6 +8,19 @@ from mimotrain.pretrain.planning.job import Job, Layout
 
 def fullest_rank(job: Job, layout: Layout) -> Memory:
     """Returns the bytes that the layout's fullest rank needs, for all the modules that are placed on it."""
+    ranks = _ranks(job, layout)
+    if job.config.objective.type == "dpo":  # The reference is a copy of what trains, whose gradients are in fp32.
+        ranks = [each._replace(parameters=each.parameters + each.gradients / 4 * job.value_bytes) for each in ranks]
+    if job.config.is_bitwise:  # The sums are in fp64, and the optimizer gets its share of them in fp32.
+        # That share is as large as one of AdamW's moments.
+        with_adamw = _ranks(job.with_adamw, layout) if job.uses_muon else ranks
+        shares = (each.optimizer / (2 if job.value_bytes == 4 else 3) for each in with_adamw)
+        ranks = [x._replace(gradients=2 * x.gradients + share) for x, share in zip(ranks, shares, strict=True)]
+    return max(ranks, key=sum)
+
+
+def _ranks(job: Job, layout: Layout) -> list[Memory]:
+    """Returns the memory of each rank that may be the fullest."""
     by_stage = {stage: [_with_teacher(job, layout, stage)] for stage in _stages(job, layout)}
     separate = []
     for name in job.config.model.encoders:
@@ -20,15 +33,7 @@ def fullest_rank(job: Job, layout: Layout) -> Memory:
         for stage, parts in by_stage.items():
             if placement == "colocated" or (placement == "shared" and stage == 0):
                 parts.append(memory)
-    ranks = [*separate, *(Memory(*map(sum, zip(*parts, strict=True))) for parts in by_stage.values())]
-    if job.config.objective.type == "dpo":  # The reference is a copy of what trains, whose gradients are in fp32.
-        ranks = [each._replace(parameters=each.parameters + each.gradients / 4 * job.value_bytes) for each in ranks]
-    if job.config.is_bitwise:  # The sums are in fp64, and the optimizer gets its share of them in fp32.
-        ranks = [
-            each._replace(gradients=2 * each.gradients + each.optimizer / (2 if job.value_bytes == 4 else 3))
-            for each in ranks
-        ]
-    return max(ranks, key=sum)
+    return [*separate, *(Memory(*map(sum, zip(*parts, strict=True))) for parts in by_stage.values())]
 
 
 def _stages(job: Job, layout: Layout) -> set[int]:
@@ -77,6 +82,7 @@ def _language(job: Job, layout: Layout, stage: int) -> Memory:
         virtual_layout=(job.virtual.slices["language"], job.virtual.max_cp) if job.virtual else None,
         value_bytes=job.value_bytes,
         wrapper=layout.data_parallel,
+        muon=job.uses_muon,
     )
 
 
@@ -94,5 +100,6 @@ def _encoder(job: Job, layout: Layout, name: str) -> Memory:
         recompute=layout.recompute,
         value_bytes=job.value_bytes,
         wrapper=layout.data_parallel,
+        muon=job.uses_muon,
     )
     return Memory(*(part / choice.pp for part in whole))

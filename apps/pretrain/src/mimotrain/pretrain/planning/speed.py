@@ -32,7 +32,17 @@ def speed(job: Job, layout: Layout) -> tuple[float, float]:
         towers = job.config.model.encoders.items()
         run = [name for name, each in towers if job.teacher or layout.uses_fsdp or not each.frozen]
         seconds += _passes(job.frozen, layout.for_frozen(job.frozen), run, _FORWARD_SHARE)[0]
-    return seconds, bubble
+    return seconds + (_orthogonalising(job, layout) if job.uses_muon else 0), bubble
+
+
+def _orthogonalising(job: Job, layout: Layout) -> float:
+    """Returns Muon's seconds for the language model, whose matrices all of its ranks share out."""
+    settings, counts = job.config.model.language, language_parameters(job.description, 1, 1, 1, 1, 0)
+    side = settings.lora.rank if settings.lora else settings.hidden_size
+    weights = (counts.trainable + counts.experts) / (layout.tp * layout.cp * layout.dp * layout.pp)
+    # Five iterations, each of two products and a smaller third. Each weight's update travels there and back.
+    exchange = 2 * job.value_bytes / _bandwidth(job, layout, "dp") if job.ranks > 1 else 0
+    return weights * (25 * side / _matmul_rate(job, side, side) + exchange)
 
 
 def _passes(job: Job, layout: Layout, encoders: Iterable[str], share: float = 1) -> tuple[float, float]:
