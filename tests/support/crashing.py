@@ -34,7 +34,7 @@ def doomed(config, victim, share):
     pretrain(config, hooks=[Killer()])
 
 
-def crash_test(kills, seed, bitwise=False):
+def crash_test(kills, seed, bitwise=False, after_kill=lambda number: None):
     """Returns how many of the kills interrupted a save. With `bitwise`, each restart has another number of ranks."""
     rng, interrupted = random.Random(seed), 0
     steps = 4 * kills + 6
@@ -49,11 +49,12 @@ def crash_test(kills, seed, bitwise=False):
     saving = f"{overrides} checkpoint.save_interval=1 checkpoint.keep_last=1"
     with tempfile.TemporaryDirectory() as folder:
         job, output = make_job(Path(folder)), Path(folder, "run")
-        for nproc, layout in islice(cycle(layouts), kills):
+        for number, (nproc, layout) in enumerate(islice(cycle(layouts), kills), start=1):
             config = configured(job, f"{saving} {parallel(layout)}", output)
             with pytest.raises(RuntimeError):
                 run_ranks(doomed, nproc, config, rng.randrange(nproc), rng.random())
             interrupted += any(output.glob(f"checkpoints/{store.draft_of(Path('*')).name}"))
+            after_kill(number)
         assert store.newest(output).manifest.progress.step >= kills
         assert_identical(train(job, saving, 2, output=output), train(job, overrides, 1 if bitwise else 2))
         assert metric(output, "step") == [*range(1, steps + 1), steps]
