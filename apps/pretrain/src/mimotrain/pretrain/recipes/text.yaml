@@ -1,4 +1,5 @@
 # A small language model learns, from scratch, the text of Python's built-in help. For your own, add data.train=my.txt.
+# Muon ends on a lower loss: add optimizer.type=muon and optimizer.lr=1e-2.
 output_dir: runs/text
 model:
   language:
