@@ -119,6 +119,9 @@ def assert_overrides_hold(config, overrides):
         found, written = config.model_dump(mode="json"), yaml.safe_load(text)
         for name in key.split("."):
             found = found.get(name)
+        if written is None and key in Config.model_fields:  # A section that is left out has its defaults.
+            assert getattr(config, key) == Config.model_fields[key].default
+            continue
         assert_holds(found or None if written is None else found, written, key)
 
 

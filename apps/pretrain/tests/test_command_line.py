@@ -32,7 +32,10 @@ except Exception as error:
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
-    [("train --help", 0, "digits, llava-stage1"), ("train text --nproc 1000", 2, "error: batch.global_batch_size")],
+    [
+        ("train --help", 0, "digits, distill, dpo, llava-stage1"),
+        ("train text --nproc 1000", 2, "error: batch.global_batch_size"),
+    ],
 )
 def test_help_and_mistakes_need_no_torch(arguments, status, message):
     program = "import sys; sys.modules['torch'] = None; from mimotrain.pretrain.cli import main; sys.exit(main())"

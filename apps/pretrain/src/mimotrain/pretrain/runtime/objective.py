@@ -105,8 +105,8 @@ class UsersStep(Objective):
 
     only_calls_model = False
 
-    def __init__(self, forward_step: ForwardStep, frozen_models: Mapping[str, str | None]) -> None:
-        self.frozen_models = {name: source and str(source) for name, source in frozen_models.items()}
+    def __init__(self, forward_step: ForwardStep, frozen_models: Mapping[str, str | None] | None = None) -> None:
+        self.frozen_models = {name: source and str(source) for name, source in (frozen_models or {}).items()}
         signature = inspect.signature(forward_step)
         positional = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         required = sum(p.default is p.empty for p in positional)

@@ -20,7 +20,7 @@ def objective_of(
                 "objective.teacher does nothing for a forward step of your own. Set objective=null, and name the "
                 "model in pretrain()'s frozen_models."
             )
-        return UsersStep(forward_step, frozen_models or {})
+        return UsersStep(forward_step, frozen_models)
     if frozen_models:
         raise TypeError("frozen_models are for a forward step of your own, which reads them from state.frozen")
     if config.objective.type == "dpo":

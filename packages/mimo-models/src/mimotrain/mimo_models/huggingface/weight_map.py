@@ -11,7 +11,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 VIT_RENAMES = {f"attention.attention.{part}": f"attention.{part[0]}_proj" for part in ("query", "key", "value")}
 VIT_RENAMES["attention.output.dense"] = "attention.o_proj"
-"""What the files of DINOv2 call its attention's layers, and what the modules of transformers 5 do."""
+"""What files in ViT's layout call the attention's layers, and what the modules of transformers 5 do."""
 
 
 @dataclass(frozen=True)
