@@ -57,6 +57,20 @@ def test_plan_shows_each_module_s_own(job):
     assert status == 0 and "the learning rate of audio" in said and "ends its cosine decay at 0.002" in said
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_plan_shows_a_projector_s_peak_and_none_for_a_frozen_tower(job, frozen):
+    status, said = call("plan", job, own("image", "projector_lr=0.05"), f"model.encoders.image.frozen={frozen}")
+    assert status == 0 and "the learning rate of image's projector" in said and "its peak of 0.05" in said
+    assert said.count("the learning rate of image") == 2 - frozen
+
+
+def test_a_new_shared_curve_displaces_keys_of_the_modules_that_follow_it(job, tmp_path):
+    modules = "{image: {min_lr: 1e-4, lr_decay_iters: 3}, audio: {min_lr: 2e-4, lr_decay_style: cosine}}"
+    (tmp_path / "job.yaml").write_text(job.read_text().replace("constant}", f"linear, modules: {modules}}}"))
+    image, audio = load_config(tmp_path / "job.yaml", ["optimizer.lr_decay_style=constant"]).optimizer.modules.values()
+    assert (image.min_lr, image.lr_decay_iters, audio.min_lr) == (None, None, 2e-4)
+
+
 def test_an_override_displaces_the_module_s_other_units(job, tmp_path):
     text = job.read_text().replace("constant}", "constant, modules: {image: {lr_warmup_iters: 3}}}")
     (tmp_path / "job.yaml").write_text(text)

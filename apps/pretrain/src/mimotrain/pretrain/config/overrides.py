@@ -20,7 +20,6 @@ from mimotrain.pretrain.config.section import in_any_unit
 
 ALTERNATIVES = (
     (*in_any_unit("train.train"), "train.train_epochs"),
-    *(tuple(f"optimizer.{key}" for key in keys) for keys in LENGTHS),
     ("batch.micro_batch_size", "batch.micro_batch_tokens"),
 )
 _JINJA_OPENINGS = ("{{", "{%", "{#")
@@ -114,7 +113,7 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
     if str(overrides.get("checkpoint.save")).lower() == "false":
         unused = "save_interval", "save_interval_in_mins", "async_save", "save_optimizer", "keep_last"
         yield from (f"checkpoint.{name}" for name in unused)
-    yield from _old_schedules(overrides)
+    yield from _old_schedules(tree, overrides)
     yield from _old_held_out(tree, overrides)
 
 
@@ -137,15 +136,27 @@ def _old_held_out(tree: DictConfig, overrides: Mapping[str, object]) -> Iterator
         yield from ("train.eval_interval", "data.max_valid_samples")
 
 
-def _old_schedules(overrides: Mapping[str, object]) -> Iterator[str]:
+def _old_schedules(tree: DictConfig, overrides: Mapping[str, object]) -> Iterator[str]:
     """Yields the keys of `optimizer`, or of one of its modules, that a new length, curve or type leaves idle."""
     if overrides.get("optimizer.type") == "adamw":
         yield "optimizer.muon_momentum"
     for key, value in overrides.items():
         section, _, name = key.rpartition(".")
-        if section.partition(".")[0] == "optimizer" and value is not None:
-            idle = OptimizerSettings.unused_by(value) if name == "lr_decay_style" else ()
-            yield from (f"{section}.{other}" for other in next((keys for keys in LENGTHS if name in keys), idle))
+        if section.partition(".")[0] != "optimizer" or value is None:
+            continue
+        yield from (f"{section}.{other}" for keys in LENGTHS if name in keys for other in keys)
+        if name == "lr_decay_style":
+            for each in (section, *_following_modules(tree, section, overrides)):
+                yield from (f"{each}.{other}" for other in OptimizerSettings.unused_by(value))
+
+
+def _following_modules(tree: DictConfig, section: str, overrides: Mapping[str, object]) -> Iterator[str]:
+    """Yields the sections of the file's modules that take their curve from `section`."""
+    modules = OmegaConf.select(tree, f"{section}.modules")
+    for name in modules if isinstance(modules, DictConfig) else ():
+        key = f"{section}.modules.{name!s}.lr_decay_style"
+        if overrides.get(key, OmegaConf.select(tree, key)) is None:
+            yield key.rpartition(".")[0]
 
 
 def _is_not_native(overrides: Mapping[str, object]) -> bool:

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import shlex
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from mimotrain.pgroups import AXES, Grid
-from mimotrain.pretrain.config import Config, Plan
+from mimotrain.pretrain.config import Config, Horizon, OptimizerSettings, Plan
 from mimotrain.pretrain.config.numerics import promise
 from mimotrain.pretrain.planning.job import Job, Layout, Samples
 from mimotrain.pretrain.planning.search import Advice, Estimate
@@ -57,8 +58,9 @@ def print_plan(job: Job, plan: Plan, ranks_per_node: int | None) -> None:
     real_tokens = f"about {real:,} real tokens" if real else "--read-data counts the real tokens"
     console.print(f"\n{length} as samples x seq_length; {real_tokens}", soft_wrap=True)
     console.print(_batches_table(config, plan))
-    for module in (None, *config.optimizer.modules):
-        console.print(_rates_table(config, plan, module))
+    console.print(_rates_table("the learning rate", config.optimizer, plan.horizon, plan))
+    for whose, rates, own_horizon in _own_schedules(config, plan):
+        console.print(_rates_table(f"the learning rate of {whose}", rates, own_horizon, plan))
 
 
 def _table(*columns: str) -> Table:
@@ -89,8 +91,17 @@ def _micro_batches(config: Config, plan: Plan, size: int) -> str:
     return f"about {math.ceil(size / replicas):,} sample(s), in rows of up to {batch.micro_batch_tokens:,} tokens"
 
 
-def _rates_table(config: Config, plan: Plan, module: str | None) -> Table:
-    optimizer, horizon = config.optimizer.of_module(module), plan.horizon_of(module)
+def _own_schedules(config: Config, plan: Plan) -> Iterator[tuple[str, OptimizerSettings, Horizon]]:
+    """Yields each part of the model that learns by settings of its own."""
+    for name, own in config.optimizer.modules.items():
+        is_frozen = config.model.module(name).frozen
+        if not is_frozen:
+            yield name, config.optimizer.of_module(name), plan.horizon_of(name)
+        if name != "language" and (is_frozen or own.projector_lr is not None):
+            yield f"{name}'s projector", config.optimizer.of_module(name, projector=True), plan.horizon_of(name)
+
+
+def _rates_table(title: str, optimizer: OptimizerSettings, horizon: Horizon, plan: Plan) -> Table:
     points = [(horizon.warmup_samples, f"reaches its peak of {optimizer.lr:g}")]
     if horizon.wsd_decay_samples:
         points.append((horizon.decay_samples - horizon.wsd_decay_samples, "starts to decay"))
@@ -99,7 +110,7 @@ def _rates_table(config: Config, plan: Plan, module: str | None) -> Table:
             points.append((horizon.decay_samples, f"drops from its inverse-square-root decay to {optimizer.min_lr:g}"))
     elif optimizer.lr_decay_style != "constant" and horizon.warmup_samples < horizon.train_samples:
         points.append((horizon.decay_samples, f"ends its {optimizer.lr_decay_style} decay at {optimizer.min_lr:g}"))
-    result = _table("after step", "after samples", f"the learning rate of {module}" if module else "the learning rate")
+    result = _table("after step", "after samples", title)
     for samples, what in points:
         late = ", after the run has ended" if samples > horizon.train_samples else ""
         result.add_row(f"{plan.schedule.steps_to(samples):,}", f"{samples:,}", what + late)
