@@ -100,6 +100,9 @@ class Optimizer:
         """Returns the pending norm of each module's summed gradients, not yet divided by the number of targets."""
         for optimizer in self._optimizers.values():
             optimizer.prepare_grads()
+        for shard in (shard for shards in self.shards.values() for shard in shards):
+            if shard.trainable and shard.main.grad is None:  # FSDP2 gives none to a weight that the step did not use.
+                shard.main.grad = torch.zeros_like(shard.main)
         return self._numerics.norms(self.shards, "grad", reduction)
 
     def update(self, targets: float, grad_norm: float) -> None:
