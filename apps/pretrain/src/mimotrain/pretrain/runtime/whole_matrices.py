@@ -52,6 +52,7 @@ class WholeMatrices:
 
     def __init__(self, own: Iterable[Part], group: dist.ProcessGroup) -> None:
         everyone: list[list[Part]] = [[]] * group.size()
+        # NCCL needs all members for a group's first operation. After this, a round may leave some out.
         dist.all_gather_object(everyone, list(own), group=group)
         self._group, self._rank = group, group.rank()
         self._rounds = _in_rounds(_with_owners(everyone), self._rank)
@@ -120,7 +121,8 @@ def _with_owners(everyone: Sequence[Sequence[Part]]) -> list[_Task]:
     for rank, parts in enumerate(everyone):
         for part in parts:
             holders.setdefault(part.matrix, {}).setdefault(part, []).append(rank)
-    loads, share, tasks = [0] * len(everyone), sum(matrix.cost for matrix in holders) / len(everyone), []
+    share = sum(matrix.cost for matrix in holders) / len(everyone)
+    loads, tasks = [0] * len(everyone), []
     for matrix in sorted(holders, key=lambda matrix: (-matrix.cost, matrix.name)):
         owner = min((rank for ranks in holders[matrix].values() for rank in ranks), key=loads.__getitem__)
         if loads[owner] + matrix.cost > share and loads[owner] > min(loads):

@@ -85,11 +85,8 @@ class TransformersModel(nn.Module):
         self.log_sum_exp, self.to_softmax = LogSumExp(), ToSoftmax()
 
     def tensor_specs(self) -> TensorSpecs:
-        shapes, matrices = (
-            {key: each.shape for key, each in self.model.named_parameters()},
-            self.anatomy.hidden_matrices,
-        )
-        keys = self.anatomy.keys.items()
+        shapes = {key: each.shape for key, each in self.model.named_parameters()}
+        keys, matrices = self.anatomy.keys.items(), self.anatomy.hidden_matrices
         return {f"model.{key}": unsplit(name, *shapes[key], hidden_matrices=matrices.get(key, 0)) for name, key in keys}
 
     def numbered_layers(self) -> list[tuple[int, nn.Module]]:

@@ -108,10 +108,8 @@ def encoder_memory(
     features = micro_batches_in_flight * 3 * description.settings.feature_width(name)
     activations = items_at_once * settings.positions * (per_token + features) * value_bytes
     count = encoder_parameters(description, name, tp)
-    matrices, gathered = (
-        encoder_matrices(description, name, tp) if muon else None,
-        2 * sum(count) / settings.used_layers,
-    )
+    matrices = encoder_matrices(description, name, tp) if muon else None
+    gathered = 2 * sum(count) / settings.used_layers
     return _with_state(count, matrices, replicas, 1, value_bytes, activations, wrapper, gathered)
 
 

@@ -58,9 +58,8 @@ def tensor_pieces(spec: TensorSpec, tp: dist.ProcessGroup) -> Iterator[Piece]:
             if name and start < stop:
                 first = section_starts[name] + group * size + start - row
                 box = slice(first, first + stop - start), *across
-                yield Piece(
-                    name, shapes[name], box, slice(start - held.start, stop - held.start), spec.matrix_rows(name)
-                )
+                rows = slice(start - held.start, stop - held.start)
+                yield Piece(name, shapes[name], box, rows, spec.matrix_rows(name))
             if name:
                 section_starts[name] += count
             row += size
