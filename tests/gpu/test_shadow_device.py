@@ -34,6 +34,8 @@ MODELS = {
     "model.language.moe_aux_loss_coeff=0.01 model.language.lora.rank=2",
     "adapters": f"precision=bf16 {ADAPTERS}",
     "tiled adapters": f"precision=bf16 numerics=bitwise {ADAPTERS} model.encoders.image.type=dinov2",
+    "muon": "precision=bf16 optimizer.type=muon model.language.num_experts=4",
+    "tiled muon": f"precision=bf16 optimizer.type=muon numerics=bitwise {ADAPTERS}",
     "4 layers": "precision=bf16 model.language.num_layers=4",
     "windows": "precision=bf16 model.language.architecture=gemma3 model.language.sliding_window=8 "
     "model.language.window_attn_skip_freq=2 model.encoders.image.type=gemma3",
@@ -51,6 +53,8 @@ CASES = [
     ("latent", 1, "", 2),
     long("adapters", 1, "full", 2),
     long("tiled adapters", 1, "", 2),
+    long("muon", 2, "zero; image colocated dp=1 tp=2", 2),
+    long("tiled muon", 2, "tp=2", 2),
     long("latent", 2, "cp=2 full", 2),
     long("tiled latent", 2, "tp=2 sp", 6),
     long("windows", 1, "", 2),

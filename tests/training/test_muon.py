@@ -1,18 +1,41 @@
 """Muon against torch's, and in every layout."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from commands import call
-from harness import TOLERANCE, assert_bitwise, assert_same, joined, long, make_job, parallel, reference, train
+from communication import Recorder, assert_safe_on_nccl
+from exports import WHISPER, tower
+from harness import (
+    TOLERANCE,
+    assert_bitwise,
+    assert_same,
+    configured,
+    joined,
+    long,
+    make_job,
+    merged,
+    parallel,
+    reference,
+    train,
+    train_on_rank,
+)
 from pretrained import answer_losses, causal, store_llava, stored
 from torch.optim import _muon
 from whole_models import ragged_job, store_qwen
 
+from mimotrain import pgroups
+from mimotrain.mimo_models import BuildOptions, ModelDescription, ModelSettings, build_module
+from mimotrain.mimo_models.any_decoder.anatomy import Decoder
+from mimotrain.mimo_models.estimates.parameters import encoder_matrices
+from mimotrain.mimo_models.families.base.encoder import EncoderFamily
+from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain import ConfigError
+from mimotrain.pretrain.runtime import muon, whole_matrices
 from mimotrain.pretrain.runtime.muon import orthogonalised
 from mimotrain.pretrain.runtime.whole_matrices import Matrix, Part, _with_owners
 
@@ -123,6 +146,82 @@ def test_the_second_tier_s_experts_are_taken_apart(job, tmp_path, torch_in_fp32)
 
 
 @pytest.mark.parametrize(
+    ("kind", "sizes", "expected"),
+    [
+        ("jetmoe", {"num_local_experts": 3}, 4),
+        ("dbrx", {"d_model": 32, "attn_config": {"rope_theta": 1e4}, "ffn_config": {"moe_num_experts": 3}}, 3),
+    ],
+)
+def test_experts_that_are_stored_otherwise_are_found_without_their_routers(kind, sizes, expected):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **sizes)
+    matrices = Decoder(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, torch.float32).hidden_matrices
+    assert list(matrices.values()).count(3) == expected
+    assert not any("router" in key for key in matrices)
+
+
+OWN_ENCODER = """
+import numpy as np
+import torch
+
+
+class Encoder(torch.nn.Module):
+    modality, width = "image", 8
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.unused = torch.nn.Linear(24, 8), torch.nn.Linear(8, 8)
+        self.block = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+
+    def count(self, height, width):
+        return 8
+
+    def prepare(self, image):
+        return {"rows": torch.tensor(np.array(image.resize((8, 8)))).view(1, 8, 24) / 255}
+
+    def forward(self, inputs, counts):
+        return self.block(self.embedding(inputs["rows"])).flatten(0, 1)
+"""
+
+
+@pytest.fixture
+def own_encoder(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_ENCODER)
+    return f"model.encoders.image={json.dumps({'type': f'{tmp_path}/own.py:Encoder'}, separators=(',', ':'))}"
+
+
+def test_torch_s_own_attention_is_three_matrices(job, own_encoder, torch_in_fp32):
+    assert_first_step_is_torch_s(
+        job, own_encoder, lambda name, x: [8] * 3 if name.endswith("in_proj_weight") else hidden(name, x)
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("more", ["", "optimizer.type=adamw"])
+def test_a_weight_that_no_step_uses_has_a_zero_gradient_under_fsdp2_too(job, own_encoder, more):
+    options = f"{MUON} {more} {own_encoder} train.train_iters=2 data.valid=null"
+    assert_same(train(job, f"{options} {parallel('fsdp2')}", 2), train(job, options))
+
+
+def counted_and_built(kinds):
+    """For each kind of encoder, the weights that `plan` takes for Muon's, and those that are."""
+    groups, found = pgroups.create_groups(pgroups.start(), pgroups.Grid([0])), {}
+    pgroups.seed_rngs(groups, 0)
+    for kind in kinds:
+        language = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 4}
+        settings = ModelSettings(language=language, encoders={"image": WHISPER} if kind == "whisper" else tower(kind))
+        description = ModelDescription.of(settings, tokenizer_size=9, seq_length=64)
+        [encoder] = build_module(description, "image", groups, device=torch.device("cpu"), options=BuildOptions())
+        shapes = {piece.name: piece.shape for own in encoder.pieces.values() for piece in own if piece.matrix_rows}
+        found[kind] = encoder_matrices(description, "image", 1).trainable, sum(map(math.prod, shapes.values()))
+    return found
+
+
+def test_every_tower_and_projector_has_the_matrices_that_plan_counts():
+    [found] = run_ranks(counted_and_built, 1, [kind for kind in EncoderFamily.registry if ":" not in kind])
+    assert not {kind: counts for kind, counts in found.items() if counts[0] != counts[1]}
+
+
+@pytest.mark.parametrize(
     ("nproc", "layout", "more"),
     [
         (4, "tp=2 sp ep=2 zero; image colocated", EXPERTS),
@@ -159,27 +258,25 @@ def test_a_resume_in_another_layout_keeps_the_bits(job, tmp_path, first, second,
 
 
 def in_short_rounds(config):
-    from harness import train_on_rank
-
-    from mimotrain.pretrain.runtime import muon, whole_matrices
-
-    shapes = []
+    """Returns a rank's outcome, how many matrices it has orthogonalised, and its communication."""
+    shapes, recorder = [], Recorder()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(whole_matrices, "_ELEMENTS_AT_ONCE", 2000)
         patch.setattr(muon, "orthogonalised", lambda x: shapes.append(x.shape) or orthogonalised(x))
-        return train_on_rank(config), len(shapes)
+        return recorder.watch(train_on_rank, config), len(shapes), recorder.calls
 
 
 @pytest.mark.long
-def test_one_rank_orthogonalises_each_matrix_however_many_rounds_it_takes(job):
-    from harness import configured, merged
-
-    from mimotrain.pgroups.testing import run_ranks
-
-    outcomes, counts = zip(*run_ranks(in_short_rounds, 4, configured(job, f"{MUON} {parallel('tp=2')}")), strict=True)
-    expected = reference(job, MUON)
+@pytest.mark.parametrize(
+    ("layout", "more"), [("tp=2", ""), ("pp=2 ep=2 zero; image colocated tp=2; audio colocated", EXPERTS)]
+)
+def test_one_rank_orthogonalises_each_matrix_in_rounds_that_are_safe_on_nccl(job, layout, more):
+    config = configured(job, f"{MUON} {more} {parallel(layout)}")
+    outcomes, counts, calls = zip(*run_ranks(in_short_rounds, 4, config), strict=True)
+    expected = reference(job, f"{MUON} {more}")
     assert_same(merged(outcomes), expected)
     assert sum(counts) == 4 * sum(name.startswith("momentum/") for name in expected.moments) and min(counts) > 0
+    assert_safe_on_nccl(calls)
 
 
 def test_owners_share_the_work_and_keep_what_they_hold():

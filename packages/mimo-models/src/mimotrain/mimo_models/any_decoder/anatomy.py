@@ -123,8 +123,11 @@ class Decoder:
         """How many matrices a parameter holds, by its key: one for a linear layer, and one for each routed expert."""
         found = {f"{path}.weight": 1 for path in self.linear_layers}
         for key, each in self.model.named_parameters():
-            if ".experts." in key and each.dim() > 1 and not key.endswith("bias"):
-                found[key] = each.shape[:-2].numel()
+            layer = self.model.get_submodule(key.rpartition(".")[0])
+            is_routed = (".experts." in key or "Experts" in type(layer).__name__) and ".router." not in key
+            if is_routed and each.dim() > 1 and not key.endswith("bias"):
+                # DBRX has its experts one below the other in two dimensions.
+                found[key] = each.shape[:-2].numel() if each.dim() > 2 else getattr(layer, "moe_num_experts", 1)
         return found
 
 

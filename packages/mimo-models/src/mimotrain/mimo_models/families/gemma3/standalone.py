@@ -29,6 +29,8 @@ class Gemma3Items(PatchItems):
 class AveragingProjector(torch.nn.Module):
     """Takes rows of patches side by side. Their mean passes an RMSNorm with 1 + weight, and a matrix."""
 
+    matrix_parameters = ("matrix",)
+
     def __init__(self, inputs: int, width: int, eps: float) -> None:
         super().__init__()
         self.norm_offset, self.eps = torch.nn.Parameter(torch.zeros(inputs)), eps
