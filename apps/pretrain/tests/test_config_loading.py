@@ -276,3 +276,9 @@ def test_the_known_keys_are_listed_once():
         load_config("digits", ["train.foo=1", "train.bar=1", "train.qux=1", "batch.foo=1"])
     message = str(caught.value)
     assert [message.count(part) for part in ("is not a setting", "log_interval", "global_batch_size")] == [4, 1, 1]
+
+
+@pytest.mark.parametrize(("rate", "own"), [(3e-3, 7e-3), (7e-4, 9e-5)])
+def test_a_min_lr_that_equals_lr_keeps_each_module_at_its_own_peak(rate, own):
+    rates = [f"optimizer.lr={rate}", f"optimizer.min_lr={rate}", f"optimizer.modules.image.lr={own}"]
+    assert load_config("digits", rates).optimizer.lr_range("image") == {"max_lr": own, "min_lr": own}

@@ -107,7 +107,8 @@ class OptimizerSettings(Section):
         """Returns the peak and final rates of a module or its projector, as `max_lr` and `min_lr`."""
         own = self.modules.get(module or "", ModuleRates())
         peak = next(lr for lr in (own.projector_lr if projector else None, own.lr, self.lr) if lr is not None)
-        final = self.min_lr if peak == self.lr else self.min_lr * peak / (self.lr or 1)
+        # Where min_lr is lr, rounding alone could put the final rate above the peak.
+        final = self.min_lr if peak == self.lr else min(peak, self.min_lr * peak / (self.lr or 1))
         return {"max_lr": peak, "min_lr": final if own.min_lr is None else own.min_lr}
 
     def of_module(self, module: str | None, projector: bool = False) -> Self:
