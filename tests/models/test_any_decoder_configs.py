@@ -13,6 +13,7 @@ from remote_decoder import store_remote
 from mimotrain.data_collate import load_tokenizer
 from mimotrain.mimo_models import ModelError
 from mimotrain.pretrain import ConfigError
+from mimotrain.pretrain.config import load_config, overridden
 
 
 def edited(folder, **values):
@@ -87,3 +88,12 @@ def test_a_target_without_a_logit_stops_the_run(tmp_path, kind):
     (tmp_path / "my.txt").write_text("a<|user|>" * 400)
     with pytest.raises(ModelError, match="predicts only its first 259 tokens, and the data has the target 259"):
         train(job, f"{own} data.train={tmp_path}/my.txt data.trust_special_tokens=true")
+
+
+def test_every_way_to_a_config_asks_before_it_takes_a_model_s_code(tmp_path):
+    own, plain = [f"model.language.from_pretrained={store_remote(tmp_path / 'in')}"], load_config("text")
+    for build, start in ((load_config, "text"), (overridden, plain)):
+        with pytest.raises(ConfigError, match="has code that is not run unasked"):
+            build(start, own)
+        trusted = build(start, own, trust_code=True)
+        assert overridden(trusted, ["seed=1"]).model.remote_code == trusted.model.remote_code != []

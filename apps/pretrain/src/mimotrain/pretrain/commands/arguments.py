@@ -78,7 +78,7 @@ def open_checkpoint(args: argparse.Namespace, uses: str, runs: Collection[Code])
     terms = checkpoint.manifest.bitwise_conditions
     keys = [f"bitwise.{key}={terms[key]}" for key in ("max_tp", "max_cp") if key in terms]
     stored = overridden(found, ["parallel=null", "train.eval_interval=null", *keys])
-    config = overridden(stored, args.overrides)
+    config = overridden(stored, args.overrides, trust_code=args.trust_code)
     named = {override.removeprefix("--").partition("=")[0] for override in args.overrides}
     check_stored_code(args, args.run, config, runs)
     classes = stored.model.user_classes.keys() & config.model.user_classes.keys()

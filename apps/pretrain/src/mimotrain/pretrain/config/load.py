@@ -21,6 +21,7 @@ from mimotrain.pretrain.config.limits import check_references
 from mimotrain.pretrain.config.overrides import apply_overrides, parse_overrides
 from mimotrain.pretrain.config.paths import locate_paths
 from mimotrain.pretrain.config.schema import Config
+from mimotrain.pretrain.config.tier import check_remote_code
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 RESOLVED_CONFIG = "config.resolved.yaml"
@@ -34,20 +35,32 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_config(name_or_path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """Reads a recipe or a YAML file by itself, with overrides. The public `load_config` also asks the file's run."""
+def load_config(
+    name_or_path: str | os.PathLike[str], overrides: Iterable[str] = (), *, trust_code: bool = False
+) -> Config:
+    """Reads a recipe or a YAML file by itself, with overrides. `pretrain.load_config` also asks the file's run."""
     path = find_config(name_or_path)
-    return _merged(read_values(path), path, overrides)
+    config = _merged(read_values(path), path, overrides, trust_code)
+    check_remote_code(config.model, trust_code)
+    return config
 
 
-def overridden(config: Config, overrides: Iterable[str]) -> Config:
-    """Returns a copy of `config` with the overrides applied."""
-    return _merged(escaped(config.model_dump(mode="json")), Path("config"), overrides)
+def overridden(config: Config, overrides: Iterable[str], *, trust_code: bool = False) -> Config:
+    """Returns a copy of `config` with the overrides applied. Code that another model brings needs `trust_code`."""
+    changed = _merged(escaped(config.model_dump(mode="json")), Path("config"), overrides, trust_code)
+    if _code_of(changed) != _code_of(config):
+        check_remote_code(changed.model, trust_code)
+    return changed
 
 
-def _merged(values: dict[str, object], path: Path, overrides: Iterable[str]) -> Config:
+def _code_of(config: Config) -> tuple[str | None, list[str]]:
+    return config.model.language.from_pretrained, config.model.remote_code
+
+
+def _merged(values: dict[str, object], path: Path, overrides: Iterable[str], trust_code: bool) -> Config:
     changes = parse_overrides(overrides)
-    return validated(with_export_spelt_out(locate_paths(resolved(values, path, changes), path.parent, changes)))
+    located = locate_paths(resolved(values, path, changes), path.parent, changes)
+    return validated(with_export_spelt_out(located, trust_code))
 
 
 def with_export_spelt_out(values: dict[str, object], trust_code: bool = False) -> dict[str, object]:
