@@ -52,8 +52,6 @@ class BitwiseStep(StepNumerics):
     """Has no effect: any number of gradients may be added up."""
     seed: Callable[Concatenate[str, ...], None]
     """Seeds the random generators from a module's name and the values that name a unit, and nothing of the layout."""
-    serving: MicroBatch | None = None
-    """A row of padding that counts, because experts without fixed tiles work on another replica's samples in it."""
 
     def begin(self, modules: Iterable[ParallelModule]) -> None:
         if not (chunks := [chunk for module in modules for chunk in module.exact]):
@@ -63,7 +61,7 @@ class BitwiseStep(StepNumerics):
 
     def begin_micro_batch(self, batch: MicroBatch, chunk: WrappedChunk) -> Callable[[], None]:
         sample_ids = batch["sample_ids"].tolist()
-        cast(ExactDDP, chunk).has_samples = bool(sample_ids) or batch is self.serving
+        cast(ExactDDP, chunk).has_samples = bool(sample_ids)
         self.seed("language", "step", *sample_ids)
         return partial(self.seed, "language", "model", *sample_ids)
 

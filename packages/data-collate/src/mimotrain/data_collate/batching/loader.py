@@ -35,8 +35,6 @@ class StepData:
     real_tokens: int
     """The whole step's tokens, without padding and the records that the index marks as bad."""
     _corpus: Corpus = field(repr=False)
-    rows: int = 0
-    """The whole step's micro-batches that hold samples."""
 
     @property
     def media_items(self) -> int:
@@ -108,7 +106,6 @@ def load_steps(
             skipped={sample_id: index.bad[sample_id] for sample_id in all_ids[lengths == 0].tolist()},
             real_tokens=int(lengths.sum()),
             _corpus=corpus,
-            rows=step.rows,
         )
 
 

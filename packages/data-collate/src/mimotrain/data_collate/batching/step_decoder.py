@@ -41,7 +41,6 @@ class DecodedStep:
     micro_batches: list[tuple[list[int], dict[str, DecodedMedia]]]
     rounds: dict[str, list[MediaRound]]
     failed: dict[int, str]
-    rows: int
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,7 @@ class StepDecoder(Dataset[DecodedStep]):
         items = [media_of(self.corpus, ids, names) for ids in own]
         micro_batches = list(zip(own, self._decoded(decoder, items, names), strict=True))
         rounds = {name: self._rounds(decoder, arrangement, name) for name in share.routed}
-        rows = sum(bool(row) for rows in arrangement for row in rows)
-        return DecodedStep(sample_ids, micro_batches, rounds, decoder.failed, rows)
+        return DecodedStep(sample_ids, micro_batches, rounds, decoder.failed)
 
     def _rounds(self, decoder: MediaDecoder, arrangement: Arrangement, name: str) -> list[MediaRound]:
         corpus, encoder = self.corpus, self.share.routed[name]
