@@ -2,12 +2,15 @@
 
 import inspect
 import json
+import pickle
 
 import pytest
 import yaml
 from surface import RELEASED, surface
 
+from mimotrain.data_collate import MediaSize
 from mimotrain.pretrain import load_config
+from mimotrain.pretrain.cli import _parse
 from mimotrain.pretrain.config import dump_config, flattened
 
 
@@ -59,6 +62,28 @@ def test_nothing_released_is_gone_or_called_differently():
 )
 def test_only_optional_additions_count_as_compatible(new, compatible):
     assert takes_every_call(new, "a, b=, *, c=") == compatible
+
+
+@pytest.mark.parametrize(
+    "command", ["train C", "plan C", "inspect C", "eval R", "generate R --prompt=a", "export R D", "report R"]
+)
+def test_released_abbreviations_keep_their_meaning(command):
+    words = command.split()
+    released = json.loads((RELEASED / "surface.json").read_text())[f"mimotrain {words[0]}"].split("; ")
+    flags = {flag: value for flag, *value in (each.replace("X", "1").split() for each in released)}
+    for flag in flags.keys() - {"--help"}:
+        for short in (flag[:end] for end in range(3, len(flag))):
+            if sum(each.startswith(short) for each in flags) == 1:
+                assert _parse([*words, short, *flags[flag]]) == _parse([*words, flag, *flags[flag]])
+
+
+def test_a_media_size_unpacks_to_its_released_fields_and_keeps_the_others():
+    size = MediaSize(2, 3, frames=4, times=(0, 1, 3, 4))._replace(fps=1)._replace(list_fps=5)
+    height, width, samples, frames, fps = size
+    assert (height, width, samples, frames, fps) == (2, 3, 0, 4, 1)
+    assert pickle.loads(pickle.dumps(size)) == size == MediaSize(*size, (0, 1, 3, 4), 5)
+    assert size != MediaSize(*size) and len({size, MediaSize(*size), size._replace(times=())}) == 3
+    assert MediaSize(*size) == (2, 3, 0, 4, 1)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])

@@ -13,20 +13,19 @@ import torch
 import transformers
 from commands import call, run
 from harness import conversation, long, make_job, train
-from surface import RELEASED
 from whole_models import ragged_job, store_qwen, store_smolvlm, their_inputs
 
 from mimotrain import pgroups
 from mimotrain.data_collate import end_of_turn_ids
 from mimotrain.mimo_models import (
     BuildOptions,
-    Generation,
     LayerNumerics,
     ModelDescription,
     ModelSettings,
     Prompt,
     build_module,
 )
+from mimotrain.mimo_models.modules.generation import Generation
 from mimotrain.pgroups.testing import run_ranks
 from mimotrain.pretrain.cli import _parse, main
 from mimotrain.pretrain.commands.prompts import requests_of
@@ -222,15 +221,6 @@ def test_one_prompt_prints_its_answer_and_several_print_json(trained):
     assert [(row["prompt"], row["media"]) for row in rows] == [(text, [str(flags[1])]) for text in ("a", "bcd")]
     status, output = call("generate", trained, "--prompt=bcd", *flags)
     assert (status, output.strip()) == (0, rows[1]["prediction"]) and output.endswith("\n")
-
-
-@pytest.mark.parametrize("command", [["eval", "RUN"], ["generate", "RUN", "--prompt=a"]])
-def test_released_abbreviations_keep_their_meaning(command):
-    released = json.loads((RELEASED / "surface.json").read_text())[f"mimotrain {command[0]}"].split("; ")
-    for flag, *value in (each.replace("X", "1").split() for each in released if each not in ("-h", "--help")):
-        for short in (flag[:end] for end in range(3, len(flag))):
-            if sum(each.startswith(short) for each in released) == 1:
-                assert _parse([*command, short, *value]) == _parse([*command, flag, *value])
 
 
 def prompts_in(path):

@@ -12,7 +12,6 @@ from tokenizers import Tokenizer, models
 from mimotrain import pgroups
 from mimotrain.mimo_models import (
     Export,
-    Generation,
     ModelDescription,
     ModelError,
     ModelSettings,
@@ -23,6 +22,7 @@ from mimotrain.mimo_models import (
     starting_weights,
     untrained_weights,
 )
+from mimotrain.mimo_models.modules.generation import Generation
 from mimotrain.pgroups.testing import run_ranks
 
 VOCABULARY, LENGTHS = 50, [70, 1, 33, 9, 2]

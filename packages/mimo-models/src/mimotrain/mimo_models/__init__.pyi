@@ -24,7 +24,6 @@ from .layers.kernels import Kernels as Kernels
 from .layers.numerics import LayerNumerics as LayerNumerics
 from .lora.merge import StoredWeights as StoredWeights
 from .lora.peft_export import write_adapter as write_adapter
-from .modules.generation import Generation as Generation
 from .modules.generation import Prompt as Prompt
 from .modules.specs import BuildOptions as BuildOptions
 from .parameters.buffers import Buffer as Buffer

@@ -62,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--media-per-sample", metavar="X", type=_count, help="its mean images, tiles or windows for each encoder"
     )
+    # These released abbreviations would be ambiguous.
+    mode.add_argument("--re", dest="resume", action="store_true", help=argparse.SUPPRESS)
+    group.add_argument("--t", dest="tflops", type=_amount, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -42,7 +42,10 @@ class IndexBlock:
         columns, names = self.columns, [_lasting_name(item.file, media_root) for item in sample.media]
         columns.add_row("tokens", sample.tokens.tobytes())
         columns.add_row("flags", sample.targets.tobytes())
-        media = [[item.encoder, self._stored(item.file), *item[2:]] for item in sample.media]
+        media = [
+            [encoder, self._stored(file), modality, [*size, size.times, size.list_fps], *rest]
+            for encoder, file, modality, size, *rest in sample.media
+        ]
         columns.add_json("details", [name, exchange, media, sample.fork, kept])
         digest = _digest(sample, names, kept) if len(sample) else bytes(8)
         columns.append("digests", digest)

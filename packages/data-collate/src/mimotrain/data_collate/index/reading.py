@@ -100,7 +100,7 @@ class _Records:
         store, row = self.store, self.first + number
         _, _, items, fork, _ = self._details(number)
         media = [
-            MediaItem(name, self._file(row, *file), kind, _size(*size), cost, at, (*map(tuple, runs),), (*margins,))
+            MediaItem(name, self._file(row, *file), kind, MediaSize(*size), cost, at, (*map(tuple, runs),), (*margins,))
             for name, file, kind, size, cost, at, runs, margins in items
         ]
         tokens, targets = store.row("tokens", row, np.int32), store.row("flags", row, np.bool_)
@@ -163,10 +163,6 @@ class _Windows:
 
     def kept(self, number: int) -> dict[str, object]:
         return {}
-
-
-def _size(height: int, width: int, samples: int, frames: int, fps: float, times: list, list_fps: float) -> MediaSize:
-    return MediaSize(height, width, samples, frames, fps, tuple(times), list_fps)
 
 
 def read_sections(store: Store, seq_length: int) -> list[Section]:

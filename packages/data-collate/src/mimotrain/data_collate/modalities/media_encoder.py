@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -11,9 +11,7 @@ if TYPE_CHECKING:
 type ModalityName = Literal["image", "audio", "video"]
 
 
-class MediaSize(NamedTuple):
-    """What an item's header says. Whatever does not apply to it is 0."""
-
+class _Sizes(NamedTuple):
     height: int = 0
     """Of the upright picture."""
     width: int = 0
@@ -23,10 +21,44 @@ class MediaSize(NamedTuple):
     """A video's length."""
     fps: float = 0
     """A video file's frame rate, or its mean if it varies. A list of frames has none."""
+
+
+class MediaSize(_Sizes):
+    """What an item's header says. Whatever does not apply to it is 0.
+
+    It is a tuple of five, as it was released. So the later fields are attributes alone, like those of os.stat_result.
+    """
+
     times: tuple[float, ...] = ()
     """Where the rate varies: when each frame is first shown, in seconds from the start of the part that is meant."""
     list_fps: float = 0
     """The rate that a record gives for its list of frames."""
+
+    def __new__(
+        cls,
+        height: int = 0,
+        width: int = 0,
+        samples: int = 0,
+        frames: int = 0,
+        fps: float = 0,
+        times: Sequence[float] = (),
+        list_fps: float = 0,
+    ) -> Self:
+        size = super().__new__(cls, height, width, samples, frames, fps)
+        size.times, size.list_fps = tuple(times), list_fps
+        return size
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
+
+    def __eq__(self, other: object) -> bool:
+        theirs = getattr(other, "times", ()), getattr(other, "list_fps", 0)
+        return (self.times, self.list_fps) == theirs and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
 
 
 class ItemLayoutLike(Protocol):
