@@ -1,7 +1,8 @@
 """Runs stored in each checkpoint format still resume. `losses.json` holds each one's losses without a stop.
 
 Those of formats 2 and 3 come from `mimotrain train job.yaml train.exit_interval=3`, the former in release b88033d.
-`2-bitwise` is that release's run of the same job under bitwise numerics.
+`2-bitwise` is that release's run of the same job under bitwise numerics. `3-dpo` has the kinds of tensor that format 3
+added: DPO's reference, Muon's momentum and the experts' bias.
 """
 
 import json
@@ -10,12 +11,16 @@ from pathlib import Path
 
 import pytest
 from commands import call
-from harness import TOLERANCE, metric, train
+from harness import TOLERANCE, configured, metric, train
 
+from mimotrain.pretrain import ConfigError
 from mimotrain.pretrain.checkpoints.manifest import FORMAT_VERSION
+from mimotrain.pretrain.checkpoints.starting_point import StartingPoint
+
+SAMPLES = [*range(1, FORMAT_VERSION + 1), "3-dpo"]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", SAMPLES)
 def test_a_stored_run_resumes(tmp_path, version):
     shutil.copytree(Path(__file__).parents[1] / f"formats/{version}", tmp_path, dirs_exist_ok=True)
     assert train(tmp_path / "job.yaml", output="run").steps[0].step == 4
@@ -23,7 +28,7 @@ def test_a_stored_run_resumes(tmp_path, version):
     assert metric(tmp_path / "run", "loss") == pytest.approx(expected, rel=TOLERANCE)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", SAMPLES)
 def test_a_stored_run_exports_and_reports(tmp_path, version):
     run = Path(__file__).parents[1] / f"formats/{version}/run"
     assert call("export", run, tmp_path / "out")[0] == call("report", run, "-o", tmp_path / "report.html")[0] == 0
@@ -41,3 +46,15 @@ def test_a_released_bitwise_run_resumes_and_says_that_its_bits_follow_other_term
     assert not any("last bits" in line for line in second.summary)
     expected = json.loads((formats / "2/losses.json").read_text())
     assert metric(tmp_path / "run", "loss") == pytest.approx(expected, rel=TOLERANCE)
+
+
+def test_a_released_run_resumes_with_a_window_that_is_now_read_otherwise_and_that_no_sample_exceeds(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "formats/2", tmp_path, dirs_exist_ok=True)
+
+    def start(window):
+        overrides = f"train.exit_interval=3 model.language.sliding_window={window}"
+        return StartingPoint.of(configured(tmp_path / "job.yaml", overrides, output="run"))
+
+    assert not any("window" in line for line in start(32).changes)
+    with pytest.raises(ConfigError, match="sliding_window=31"):
+        start(31)

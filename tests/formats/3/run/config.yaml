@@ -1,8 +1,12 @@
-# mimotrain replaces this file, unless you edit it. Checksum: fa8b5fc8
+# mimotrain replaces this file, unless you edit it. Checksum: ecb3e636
 output_dir: /tmp/project/run
 seed: 0
 precision: auto
 numerics: fast
+bitwise:
+  max_tp: null
+  max_cp: null
+  unit_tokens: null
 tokenizer: bytes
 model:
   from_pretrained: null
@@ -17,32 +21,48 @@ model:
     attention_dropout: 0.0
     init_method_std: 0.02
     frozen: false
+    q_lora_rank: null
+    kv_lora_rank: 512
+    qk_head_dim: 128
+    qk_pos_emb_head_dim: 64
+    v_head_dim: 128
+    rotary_interleaved: true
     num_experts: 2
     moe_ffn_hidden_size: null
     moe_shared_expert_intermediate_size: null
     moe_layer_freq: 1
     moe_router_pre_softmax: false
     moe_router_topk: 2
+    moe_router_num_groups: 1
+    moe_router_group_topk: null
+    moe_router_topk_scaling_factor: null
+    moe_router_bias_update_rate: null
+    moe_router_load_balancing_type: aux_loss
     moe_aux_loss_coeff: 0.0
+    moe_z_loss_coeff: null
     linear_attention_freq: null
     linear_num_key_heads: null
     linear_num_value_heads: null
     linear_key_head_dim: null
     linear_value_head_dim: null
     linear_conv_kernel_dim: null
+    sliding_window: null
+    window_attn_skip_freq: null
+    rotary_base_local: 10000.0
+    query_pre_attn_scalar: null
+    lora: null
     architecture: llama
+    transformers_config: null
     num_query_groups: 1
     kv_channels: null
     rotary_base: 10000.0
     rope_scaling: null
     rotary_percent: null
     mrope_section: null
-    sliding_window: null
     max_position_embeddings: null
     vocab_size: null
     make_vocab_size_divisible_by: 128
     share_embeddings_and_output_weights: true
-    lora: null
   encoders:
     image:
       from_pretrained: null
@@ -55,6 +75,7 @@ model:
       attention_dropout: 0.0
       init_method_std: 0.02
       frozen: true
+      lora: null
       type: clip
       options: {}
       processor: {}
@@ -76,8 +97,11 @@ model:
 data:
   train: /tmp/project/train.json
   valid: /tmp/project/train.json
+  valid_fraction: null
+  max_valid_samples: null
   media_root: null
   columns: {}
+  keep_columns: []
   caption_prompt: ''
   chat_template: null
   chat_template_kwargs: {}
@@ -95,6 +119,12 @@ data:
   num_workers: null
 objective:
   type: next_token
+  beta: 0.1
+  loss: sigmoid
+  teacher: null
+  temperature: 1.0
+  divergence: forward_kl
+  sft_weight: 0.0
 batch:
   micro_batch_size: 1
   micro_batch_tokens: null
@@ -116,6 +146,7 @@ train:
   rerun_bad_steps: false
   skip_bad_steps: 0
 optimizer:
+  type: adamw
   lr: 0.03
   min_lr: 0.0
   lr_warmup_iters: null
@@ -135,6 +166,7 @@ optimizer:
   adam_beta1: 0.9
   adam_beta2: 0.999
   adam_eps: 1.0e-08
+  muon_momentum: 0.95
   modules: {}
 parallel:
   order: tp-cp-ep-dp-pp
@@ -160,6 +192,7 @@ checkpoint:
   save: true
   save_interval: null
   save_interval_in_mins: 30.0
+  save_optimizer: true
   async_save: true
   keep_last: null
   pretrained_checkpoint: null

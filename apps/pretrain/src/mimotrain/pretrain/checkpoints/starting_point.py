@@ -118,6 +118,11 @@ def resumed_changes(checkpoint: store.Checkpoint, config: Config) -> tuple[str, 
         changes.pop(_STAGE, None)
     if checkpoint.manifest.teachers and config.objective.teacher:  # It is known by its weights, once they are loaded.
         changes.pop("objective.teacher", None)
+    window = config.model.language.sliding_window
+    if checkpoint.manifest.format_version < 3 and not (window and window < config.data.seq_length):
+        # Those releases read a pretrained model's window otherwise, and trained only on samples that fitted in it.
+        for key in ("sliding_window", "window_attn_skip_freq"):
+            changes.pop(f"model.language.{key}", None)
     # `resume_data` compares the samples themselves.
     refused = [line for key, line in changes.items() if _role(key) not in (Role.STEERING, Role.SAMPLES)]
     sources = [source_key(name) for name in config.model.encoders]

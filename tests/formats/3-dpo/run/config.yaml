@@ -1,0 +1,178 @@
+# mimotrain replaces this file, unless you edit it. Checksum: 16382267
+output_dir: /tmp/project/run
+seed: 0
+precision: auto
+numerics: bitwise
+bitwise:
+  max_tp: null
+  max_cp: null
+  unit_tokens: null
+tokenizer: bytes
+model:
+  from_pretrained: null
+  language:
+    from_pretrained: null
+    num_layers: 1
+    hidden_size: 4
+    num_attention_heads: 2
+    ffn_hidden_size: 4
+    layernorm_epsilon: 1.0e-05
+    hidden_dropout: 0.0
+    attention_dropout: 0.0
+    init_method_std: 0.3
+    frozen: false
+    q_lora_rank: null
+    kv_lora_rank: 2
+    qk_head_dim: 2
+    qk_pos_emb_head_dim: 2
+    v_head_dim: 2
+    rotary_interleaved: true
+    num_experts: 3
+    moe_ffn_hidden_size: null
+    moe_shared_expert_intermediate_size: null
+    moe_layer_freq: 1
+    moe_router_pre_softmax: false
+    moe_router_topk: 2
+    moe_router_num_groups: 1
+    moe_router_group_topk: null
+    moe_router_topk_scaling_factor: null
+    moe_router_bias_update_rate: 0.05
+    moe_router_load_balancing_type: aux_loss
+    moe_aux_loss_coeff: 0.0
+    moe_z_loss_coeff: null
+    linear_attention_freq: null
+    linear_num_key_heads: null
+    linear_num_value_heads: null
+    linear_key_head_dim: null
+    linear_value_head_dim: null
+    linear_conv_kernel_dim: null
+    sliding_window: null
+    window_attn_skip_freq: null
+    rotary_base_local: 10000.0
+    query_pre_attn_scalar: null
+    lora: null
+    architecture: deepseek_v3
+    transformers_config: null
+    num_query_groups: null
+    kv_channels: null
+    rotary_base: 10000.0
+    rope_scaling: null
+    rotary_percent: null
+    mrope_section: null
+    max_position_embeddings: null
+    vocab_size: null
+    make_vocab_size_divisible_by: 128
+    share_embeddings_and_output_weights: true
+  encoders: {}
+data:
+  train: /tmp/project/train.json
+  valid: /tmp/project/train.json
+  valid_fraction: null
+  max_valid_samples: null
+  media_root: null
+  columns: {}
+  keep_columns: []
+  caption_prompt: ''
+  chat_template: null
+  chat_template_kwargs: {}
+  trust_special_tokens: false
+  seq_length: 32
+  truncate: false
+  on_bad_record: error
+  max_bad_records: 100
+  max_image_pixels: 250000000
+  max_video_pixels: 2000000000
+  max_audio_seconds: 3600.0
+  max_record_characters: 50000000
+  cache_dir: null
+  index_workers: null
+  num_workers: null
+objective:
+  type: dpo
+  beta: 1.0
+  loss: sigmoid
+  teacher: null
+  temperature: 1.0
+  divergence: forward_kl
+  sft_weight: 0.0
+batch:
+  micro_batch_size: 1
+  micro_batch_tokens: null
+  global_batch_size: 2
+  rampup_batch_size: null
+  step_batch_size_schedule: null
+  schedule_unit: tokens
+  decrease_batch_size_if_needed: false
+train:
+  train_iters: 6
+  train_samples: null
+  train_tokens: null
+  train_epochs: null
+  eval_interval: null
+  log_interval: 1
+  exit_interval: 3
+  exit_duration_in_mins: null
+  loss_spike_factor: null
+  rerun_bad_steps: false
+  skip_bad_steps: 0
+optimizer:
+  type: muon
+  lr: 0.03
+  min_lr: 0.0
+  lr_warmup_iters: null
+  lr_warmup_samples: null
+  lr_warmup_tokens: null
+  lr_warmup_fraction: null
+  lr_decay_iters: null
+  lr_decay_samples: null
+  lr_decay_tokens: null
+  lr_decay_style: linear
+  lr_wsd_decay_iters: null
+  lr_wsd_decay_samples: null
+  lr_wsd_decay_tokens: null
+  lr_wsd_decay_style: exponential
+  weight_decay: 0.01
+  clip_grad: 1.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_eps: 1.0e-08
+  muon_momentum: 0.95
+  modules: {}
+parallel:
+  order: tp-cp-ep-dp-pp
+  use_tp_pp_dp_mapping: false
+  data_parallel: ddp
+  num_distributed_optimizer_instances: 1
+  overlap_grad_reduce: true
+  overlap_param_gather: null
+  create_all_gather_group: false
+  recompute_granularity: null
+  recompute_num_layers: null
+  distributed_timeout_minutes: 30.0
+  language:
+    tp: 1
+    pp: 1
+    vpp: 1
+    cp: 1
+    ep: 1
+    dp: null
+    sequence_parallel: false
+  encoders: {}
+checkpoint:
+  save: true
+  save_interval: null
+  save_interval_in_mins: 30.0
+  save_optimizer: true
+  async_save: true
+  keep_last: null
+  pretrained_checkpoint: null
+  pretrained_modules: null
+  allow_other_data: false
+  allow_other_objective: false
+performance:
+  feature_cache: null
+  transformer_engine: null
+  compile: null
+  peak_tflops: null
+  profile_steps: []
+wandb: null
