@@ -34,6 +34,8 @@ model:
     num_experts: null
     moe_router_topk: 2
     moe_aux_loss_coeff: 0.0
+    lora:
+      rank: 2
   encoders:
     image:
       from_pretrained: null
@@ -221,4 +223,5 @@ performance:
   transformer_engine: null
   compile: false
   peak_tflops: null
-wandb: null
+wandb:
+  project: released

@@ -1,6 +1,6 @@
 """Describes what users' code and scripts can rely on: names, arguments, members and flags.
 
-At a release, `tools/uv run python tests/support/surface.py > tests/released/surface.json` pins them.
+At a release, `tools/uv run python tests/support/surface.py` pins them, by writing both files of tests/released/ again.
 """
 
 import ast
@@ -15,8 +15,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from mimotrain.pretrain import load_config
+from mimotrain.pretrain import Config, load_config
 from mimotrain.pretrain.cli import main
+from mimotrain.pretrain.config import dump_config
+from mimotrain.pretrain.config.roles import section_in
 
 RELEASED = Path(__file__).parents[1] / "released"
 MODULES = [
@@ -83,7 +85,9 @@ def members(cls):
                 ):
                     names.add(node.attr)
     names -= set(dir(BaseModel)) if issubclass(cls, BaseModel) else set()
-    return {name: arguments(getattr(cls, name, None)) for name in sorted(names) if is_public(name)}
+    found = {name: arguments(getattr(cls, name, None)) for name in sorted(names) if is_public(name)}
+    # A program may unpack a named tuple, which therefore cannot grow.
+    return found | ({f"a tuple of {len(cls._fields)}": None} if issubclass(cls, tuple) else {})
 
 
 def sections(value, key):
@@ -105,5 +109,26 @@ def as_text(members):
     return "; ".join(name if found is None else f"{name}({found})" for name, found in members.items())
 
 
+def section_classes(schema):
+    inner = filter(None, (section_in(field.annotation) for field in schema.model_fields.values()))
+    return {schema}.union(*map(section_classes, inner))
+
+
+def held_classes(value):
+    parts = value if isinstance(value, tuple) else dict(value).values() if isinstance(value, BaseModel | dict) else ()
+    return {type(value)}.union(*map(held_classes, parts))
+
+
+def write_released():
+    """Spells out every key in config.yaml, and then describes the surface with that config's sections."""
+    path = RELEASED / "config.yaml"
+    config, heading = load_config(path), path.read_text().partition("\n")[0]
+    if lacking := sorted(kind.__name__ for kind in section_classes(Config) - held_classes(config)):
+        raise SystemExit(f"{path} has no section of {', '.join(lacking)}, whose keys would not be pinned. Add one.")
+    path.write_text(f"{heading}\n{dump_config(config)}")
+    described = {owner: as_text(found) for owner, found in surface().items() if found}
+    (RELEASED / "surface.json").write_text(json.dumps(described, indent=0) + "\n")
+
+
 if __name__ == "__main__":
-    print(json.dumps({owner: as_text(found) for owner, found in surface().items() if found}, indent=0))
+    write_released()
