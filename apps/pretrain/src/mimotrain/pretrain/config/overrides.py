@@ -105,7 +105,7 @@ def _displaced(tree: DictConfig, overrides: Mapping[str, object], folder: Path) 
         if name == "from_pretrained" and value and _MODULE.fullmatch(module):
             yield from _old_model(tree, module, folder)
         if name == "frozen" and str(value).lower() == "true" and _MODULE.fullmatch(module):
-            yield from (f"{module}.hidden_dropout", f"{module}.attention_dropout")
+            yield from (f"{module}.{idle}" for idle in ("hidden_dropout", "attention_dropout", "lora"))
         if (adapted := _LORA.match(key)) and value is not None:
             yield f"{adapted[1]}.frozen"
         if module == "model.encoders" and value is None:
