@@ -209,6 +209,12 @@ def loss_of(model, processor, conversations, samples, side="left"):
     return model(**inputs, labels=labels).loss
 
 
+@pytest.mark.long
+def test_a_process_tells_apart_two_exports_of_one_name_with_the_same_tower(exported):
+    models = [loaded(exported(case)[0] / "out")[0] for case in ("deepstack alone", "capped logits and deepstack")]
+    assert [type(each).__name__ for each in models] == ["JoinedForCausalLM", "JoinedDecoderForCausalLM"]
+
+
 @every_case
 def test_the_loss_is_that_of_eval(case, exported):
     folder, conversations, loss = exported(case)

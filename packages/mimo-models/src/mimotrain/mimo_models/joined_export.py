@@ -28,7 +28,6 @@ from .parameters.buffers import Buffers, buffers_below
 from .parameters.seeds import seed_for
 from .settings import ModelSettings
 from .standalone import own_classes
-from .standalone.configuration import JoinedConfig
 from .standalone.decoding import MARKERS
 from .standalone.frames import FramesProcessor
 from .standalone.processing import JoinedProcessor
@@ -55,7 +54,7 @@ class JoinedExport:
         ]
         model_class, values = self.settings.language.family.joined_class()
         text = json.loads((folder / "language/config.json").read_bytes())
-        classes = {"AutoConfig": JoinedConfig, "AutoModelForCausalLM": model_class}
+        classes = {"AutoConfig": model_class.config_class, "AutoModelForCausalLM": model_class}
         config = {
             "model_type": JOINED,
             "architectures": [model_class.__name__],

@@ -189,7 +189,7 @@ class TransformersFamily(DecoderFamily):
         trust = ", under trust_remote_code=True" if self.remote_code else ""
         return [f"{folder.name}: load it with AutoModelForCausalLM and AutoTokenizer{trust}."]
 
-    def joined_class(self) -> tuple[type, dict[str, object]]:
+    def joined_class(self) -> tuple[type[PreTrainedModel], dict[str, object]]:
         from ..standalone.any_decoder import JoinedDecoderForCausalLM
 
         if self.remote_code:

@@ -13,15 +13,26 @@ from .modeling import JoinedForCausalLM, _pop_media, _positions, _shared_paramet
 from .placeholders import features_in_place
 
 
+class JoinedDecoderConfig(JoinedConfig):
+    """`blocks` is the path of the decoder's list of blocks.
+
+    transformers remembers one model class for each config class, so this model cannot share `JoinedConfig`.
+    """
+
+    def __init__(self, blocks: str, **kwargs: Any) -> None:
+        self.blocks = blocks
+        super().__init__(**kwargs)
+
+
 class JoinedDecoderForCausalLM(PreTrainedModel, GenerationMixin):
     """Takes what `JoinedProcessor` gives. The decoder's parts are its own, so its weights keep their keys."""
 
-    config_class = JoinedConfig
+    config_class = JoinedDecoderConfig
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     encode = JoinedForCausalLM.encode
 
-    def __init__(self, config: JoinedConfig) -> None:
+    def __init__(self, config: JoinedDecoderConfig) -> None:
         super().__init__(config)
         decoder = AutoModelForCausalLM.from_config(config.text_config, trust_remote_code=False)
         self.__dict__.update({key: vars(decoder)[key] for key in ("_modules", "_parameters", "_buffers")})

@@ -175,7 +175,7 @@ class DecoderFamily(ModuleFamily["LanguageSettings"]):
         """Writes the trained language model alone, if it `exports`, and returns notes for the user."""
 
     @abstractmethod
-    def joined_class(self) -> tuple[type, dict[str, object]]:
+    def joined_class(self) -> tuple[type[PreTrainedModel], dict[str, object]]:
         """Returns the class in `standalone/` that joins it to encoders, and further values for that one's config."""
 
     @abstractmethod

@@ -76,7 +76,7 @@ class NativeTier(DecoderFamily):
     def save(self, export: "Export", folder: Path) -> list[str]:
         return export.save_mapped_language(folder)
 
-    def joined_class(self) -> tuple[type, dict[str, object]]:
+    def joined_class(self) -> tuple[type[PreTrainedModel], dict[str, object]]:
         from ...standalone.modeling import JoinedForCausalLM
 
         return JoinedForCausalLM, {}
