@@ -2,6 +2,11 @@
 output_dir: /runs/released
 seed: 0
 precision: auto
+numerics: fast
+bitwise:
+  max_tp: null
+  max_cp: null
+  unit_tokens: null
 tokenizer: bytes
 model:
   from_pretrained: null
@@ -16,7 +21,42 @@ model:
     attention_dropout: 0.0
     init_method_std: 0.02
     frozen: false
+    q_lora_rank: null
+    kv_lora_rank: 512
+    qk_head_dim: 128
+    qk_pos_emb_head_dim: 64
+    v_head_dim: 128
+    rotary_interleaved: true
+    num_experts: null
+    moe_ffn_hidden_size: null
+    moe_shared_expert_intermediate_size: null
+    moe_layer_freq: 1
+    moe_router_pre_softmax: false
+    moe_router_topk: 2
+    moe_router_num_groups: 1
+    moe_router_group_topk: null
+    moe_router_topk_scaling_factor: null
+    moe_router_bias_update_rate: null
+    moe_router_load_balancing_type: aux_loss
+    moe_aux_loss_coeff: 0.0
+    moe_z_loss_coeff: null
+    linear_attention_freq: null
+    linear_num_key_heads: null
+    linear_num_value_heads: null
+    linear_key_head_dim: null
+    linear_value_head_dim: null
+    linear_conv_kernel_dim: null
+    sliding_window: null
+    window_attn_skip_freq: null
+    rotary_base_local: 10000.0
+    query_pre_attn_scalar: null
+    lora:
+      rank: 2
+      alpha: null
+      targets: null
+      dropout: 0.0
     architecture: llama
+    transformers_config: null
     num_query_groups: null
     kv_channels: null
     rotary_base: 10000.0
@@ -26,16 +66,18 @@ model:
       low_freq_factor: null
       high_freq_factor: null
       original_max_position_embeddings: null
-    sliding_window: null
+      attention_factor: null
+      beta_fast: null
+      beta_slow: null
+      mscale: null
+      mscale_all_dim: null
+      truncate: null
+    rotary_percent: null
+    mrope_section: null
     max_position_embeddings: null
     vocab_size: null
     make_vocab_size_divisible_by: 128
     share_embeddings_and_output_weights: true
-    num_experts: null
-    moe_router_topk: 2
-    moe_aux_loss_coeff: 0.0
-    lora:
-      rank: 2
   encoders:
     image:
       from_pretrained: null
@@ -48,7 +90,11 @@ model:
       attention_dropout: 0.0
       init_method_std: 0.02
       frozen: false
+      lora: null
       type: clip
+      options: {}
+      processor: {}
+      video_processor: {}
       activation: null
       image_size: 224
       patch_size: 16
@@ -59,6 +105,9 @@ model:
       feature_layer: -1
       projector:
         type: mlp
+        pool: 1
+        bias: true
+        options: {}
         frozen: false
     second:
       from_pretrained: null
@@ -71,7 +120,11 @@ model:
       attention_dropout: 0.0
       init_method_std: 0.02
       frozen: false
+      lora: null
       type: siglip
+      options: {}
+      processor: {}
+      video_processor: {}
       activation: null
       image_size: 224
       patch_size: 16
@@ -82,6 +135,9 @@ model:
       feature_layer: -1
       projector:
         type: linear
+        pool: 1
+        bias: true
+        options: {}
         frozen: false
     audio:
       from_pretrained: null
@@ -94,7 +150,11 @@ model:
       attention_dropout: 0.0
       init_method_std: 0.02
       frozen: false
+      lora: null
       type: whisper
+      options: {}
+      processor: {}
+      video_processor: {}
       activation: null
       image_size: 224
       patch_size: 16
@@ -105,21 +165,27 @@ model:
       feature_layer: -1
       projector:
         type: mlp
+        pool: 1
+        bias: true
+        options: {}
         frozen: false
 data:
   train:
   - path: /data/a.json
+    format: null
     dataset: null
     subset: null
     data_files: null
     split: null
     synthetic: null
     weight: 2.0
+    name: null
     preprocess: null
     columns:
       text: body
     media_root: null
   - path: null
+    format: null
     dataset: null
     subset: null
     data_files: null
@@ -131,25 +197,42 @@ data:
       target_share: 1.0
       seed: 0
     weight: 1.0
+    name: null
     preprocess: null
     columns: null
     media_root: null
   valid: /data/b.json
+  valid_fraction: null
+  max_valid_samples: null
   media_root: null
   columns: {}
+  keep_columns: []
   caption_prompt: ''
   chat_template: null
+  chat_template_kwargs: {}
+  trust_special_tokens: false
   seq_length: 2048
   truncate: false
   on_bad_record: error
   max_bad_records: 100
   max_image_pixels: 250000000
+  max_video_pixels: 2000000000
   max_audio_seconds: 3600.0
   max_record_characters: 50000000
   cache_dir: null
+  index_workers: null
   num_workers: null
+objective:
+  type: next_token
+  beta: 0.1
+  loss: sigmoid
+  teacher: null
+  temperature: 1.0
+  divergence: forward_kl
+  sft_weight: 0.0
 batch:
   micro_batch_size: 1
+  micro_batch_tokens: null
   global_batch_size: 4
   rampup_batch_size: null
   step_batch_size_schedule: null
@@ -159,6 +242,7 @@ train:
   train_iters: 2
   train_samples: null
   train_tokens: null
+  train_epochs: null
   eval_interval: null
   log_interval: 1
   exit_interval: null
@@ -167,11 +251,13 @@ train:
   rerun_bad_steps: false
   skip_bad_steps: 0
 optimizer:
+  type: adamw
   lr: 0.001
   min_lr: 0.0
   lr_warmup_iters: null
   lr_warmup_samples: null
   lr_warmup_tokens: null
+  lr_warmup_fraction: null
   lr_decay_iters: null
   lr_decay_samples: null
   lr_decay_tokens: null
@@ -185,18 +271,35 @@ optimizer:
   adam_beta1: 0.9
   adam_beta2: 0.999
   adam_eps: 1.0e-08
+  muon_momentum: 0.95
   modules:
     image:
       lr: 0.0001
       projector_lr: null
+      min_lr: null
+      lr_warmup_iters: null
+      lr_warmup_samples: null
+      lr_warmup_tokens: null
+      lr_warmup_fraction: null
+      lr_decay_iters: null
+      lr_decay_samples: null
+      lr_decay_tokens: null
+      lr_decay_style: null
+      lr_wsd_decay_iters: null
+      lr_wsd_decay_samples: null
+      lr_wsd_decay_tokens: null
+      lr_wsd_decay_style: null
+      weight_decay: null
 parallel:
   order: tp-cp-ep-dp-pp
   use_tp_pp_dp_mapping: false
   data_parallel: ddp
   num_distributed_optimizer_instances: 1
   overlap_grad_reduce: true
+  overlap_param_gather: null
   create_all_gather_group: false
   recompute_granularity: null
+  recompute_num_layers: null
   distributed_timeout_minutes: 30.0
   language:
     tp: 1
@@ -215,13 +318,22 @@ parallel:
 checkpoint:
   save: true
   save_interval: null
+  save_interval_in_mins: 30.0
+  save_optimizer: true
+  async_save: true
   keep_last: null
   pretrained_checkpoint: null
   pretrained_modules: null
+  allow_other_data: false
+  allow_other_objective: false
 performance:
   feature_cache: null
   transformer_engine: null
   compile: false
   peak_tflops: null
+  profile_steps: []
 wandb:
   project: released
+  entity: null
+  name: null
+  mode: null
