@@ -199,7 +199,7 @@ def our_features(source):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("source", [SMOL, SIGLIP, WHISPER])
+@pytest.mark.parametrize("source", [SMOL, long(SIGLIP), long(WHISPER)])
 @torch.no_grad()
 def test_real_models_match_whole_and_split(source):
     if source == SMOL:

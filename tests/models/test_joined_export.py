@@ -514,7 +514,8 @@ def test_a_pretrained_model_s_files_cannot_name_code_for_the_export(tmp_path):
 def test_a_video_has_the_times_that_the_data_loader_finds(tmp_path, suffix, times, last_seconds, reordered):
     write_timed_video(path := tmp_path / f"a{suffix}", times, last_seconds, reordered=reordered)
     ours = video._measure(MediaFile(str(path)))
-    assert VideoFile(str(path)).size(None) == ours
+    theirs = VideoFile(str(path)).size(None)
+    assert theirs == (*ours, ours.times, ours.list_fps)
     numbers = [0, 7, 7, len(times) - 1]
     frames = VideoFile(str(path)).content(None, SimpleNamespace(frames=numbers))
     assert frames == [video._read_frames(MediaFile(str(path)), ours, numbers)[number] for number in numbers]

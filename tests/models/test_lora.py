@@ -98,7 +98,7 @@ def test_the_default_targets_are_peft_s_linear_layers(job, tmp_path):
 @pytest.mark.parametrize(
     ("model", "nproc", "layout"),
     [
-        (HYBRID, 4, "tp=2 sp pp=2 full zero"),
+        long(HYBRID, 4, "tp=2 sp pp=2 full zero"),
         ("model.language.lora.targets=[k_proj,down_proj]", 3, "tp=2; image separate"),
         long("", 2, "mfsdp"),
         long("", 2, "cp=2 fsdp2"),

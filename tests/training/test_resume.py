@@ -46,7 +46,7 @@ def saved(folder):
     ("model", "layouts"),
     [
         ("", [(1, ""), (4, "tp=2 pp=2 sp"), (3, "zero; image separate")]),
-        ("", [(2, "fsdp2"), (4, "tp=2 mfsdp"), (2, "pp=2 vpp=2; image colocated")]),
+        long("", [(2, "fsdp2"), (4, "tp=2 mfsdp"), (2, "pp=2 vpp=2; image colocated")]),
         long("", [(4, "; image separate pp=2"), (4, "zero 2_instances"), (2, "cp=2 fsdp2")]),
         long("model.language.num_experts=4", [(4, "ep=2 pp=2 zero"), (2, "ep=2 mfsdp"), (4, "pp=2 dp_last")]),
         long(
